@@ -1,6 +1,7 @@
 """From a config to its network."""
 
 import dataclasses
+import math
 import warnings
 from collections.abc import Callable
 from typing import Any, cast
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 from gtrxl.agents.inputs import Encoder, ObsNormalizer
 from gtrxl.agents.model import Model
 from gtrxl.agents.network import Network
+from gtrxl.agents.shortcut import Shortcut
 from gtrxl.config.names import find_part
 from gtrxl.config.network import CORE_KEYS, EncoderConfig
 from gtrxl.config.parts import make_part
@@ -48,6 +50,10 @@ def build_network(
         views["prev_rewards"] = View("reward", range(-seen.prev_rewards, 0))
     if seen.clock:
         views["clock"] = View("position")
+    if seen.counts and spec.choices:
+        views["counted_actions"] = View("action", range(-seen.counts, 0))
+        views["counted_rewards"] = View("reward", range(-seen.counts, 0))
+    shortcut = spec.choices and (seen.counts or heads.max_skip_weights)
     encoder, core = encoder or build_encoder(config, spec), core or build_core(config)
     return Network(
         encoder=encoder,
@@ -60,6 +66,7 @@ def build_network(
             heads.log_std_init,
             heads.log_std_bounds,
             implementation=implementation,
+            combined=math.prod(spec.choices) <= heads.max_combinations,
         ),
         value=ValueHead(
             MLP(heads.hidden_dims, **_layers(config, heads)), implementation=implementation
@@ -68,6 +75,7 @@ def build_network(
         normalizer=ObsNormalizer(spec) if seen.normalize_obs else None,
         critic_encoder=None if heads.shared else _twin(encoder),
         critic_core=None if heads.shared else _twin(core),
+        shortcut=Shortcut(spec, heads.max_skip_weights) if shortcut else None,
     )
 
 

@@ -77,7 +77,8 @@ class NamedStep:
         if spec.choices:
             logits = policy.discrete.logits
             logits = jnp.where(policy.discrete.mask, logits, jnp.finfo(logits.dtype).min)
-            outputs["logits"] = logits.ravel()[np.flatnonzero(option_grid(spec.choices)[1])]
+            sizes = spec.choices if len(logits) > 1 else logits.shape[1:]  # one row may be combined
+            outputs["logits"] = logits.ravel()[np.flatnonzero(option_grid(sizes)[1])]
         if spec.continuous:
             outputs |= {"mean": policy.continuous.mean, "log_std": policy.continuous.log_std}
         return outputs | {"value": value} | _numbered("next_state", state)

@@ -1,5 +1,8 @@
 """An actor-critic: an encoder, a core and two heads."""
 
+from collections.abc import Sequence
+from dataclasses import KW_ONLY
+
 import flax.linen as nn
 import jax
 from jax import Array
@@ -21,6 +24,8 @@ class Network(Core):
             "position", the step's place in its episode.
         normalizer: `(inputs, valid, train)` to inputs, before the encoder.
         critic_encoder, critic_core: the critic's own; without either, it shares the actor's.
+        shortcut: `(policy.discrete, y, inputs)` to a new `Categorical`. It gets the inputs as
+            they were before the normalizer.
     """
 
     encoder: nn.Module
@@ -31,6 +36,8 @@ class Network(Core):
     normalizer: nn.Module | None = None
     critic_encoder: nn.Module | None = None
     critic_core: Core | None = None
+    _: KW_ONLY
+    shortcut: nn.Module | None = None
 
     @property
     def cores(self) -> tuple[Core, ...]:
@@ -69,7 +76,7 @@ class Network(Core):
         towers = zip(self.cores, self._encode(x, valid, train), memory, strict=True)
         ys, memory = zip(*(core(e, m, episode_start, valid) for core, e, m in towers), strict=True)
         valid = valid if train else None  # the core has blanked the padding; statistics skip it
-        return (self.policy(ys[0], valid, train), self.value(ys[-1], valid, train)), memory
+        return self._heads(ys, x, valid, train), memory
 
     def prefill(self, memory: PyTree) -> PyTree:
         return tuple(core.prefill(m) for core, m in zip(self.cores, memory, strict=True))
@@ -77,12 +84,20 @@ class Network(Core):
     def step(
         self, x: Inputs, cache: PyTree, episode_start: Array | None = None
     ) -> tuple[tuple[Joint, Array], PyTree, PyTree]:
-        encoded = self._encode(jax.tree.map(lambda a: a[:, None], x), None, False)
-        towers = zip(self.cores, encoded, cache, strict=True)
+        x = jax.tree.map(lambda a: a[:, None], x)
+        towers = zip(self.cores, self._encode(x, None, False), cache, strict=True)
         steps = (core.step(e[:, 0], c, episode_start) for core, e, c in towers)
         ys, cache, record = zip(*steps, strict=True)
-        heads = self.policy(ys[0][:, None], None, False), self.value(ys[-1][:, None], None, False)
+        heads = self._heads([y[:, None] for y in ys], x, None, False)
         return jax.tree.map(lambda a: a[:, 0], heads), cache, record
+
+    def _heads(
+        self, ys: Sequence[Array], inputs: Inputs, valid: Array | None, train: bool
+    ) -> tuple[Joint, Array]:
+        policy = self.policy(ys[0], valid, train)
+        if self.shortcut is not None:
+            policy = policy.replace(discrete=self.shortcut(policy.discrete, ys[0], inputs))
+        return policy, self.value(ys[-1], valid, train)
 
     def _encode(self, inputs: Inputs, valid: Array | None, train: bool) -> list[Array]:
         if self.normalizer is not None:

@@ -7,7 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from gtrxl.algorithms.protocol import Algorithm, Experience, Terms
-from gtrxl.ppo.advantages import standardize
+from gtrxl.ppo.advantages import lean_to_one_step, standardize
 from gtrxl.ppo.loss import Distribution, Targets, step_losses
 
 
@@ -25,12 +25,16 @@ class PPO(Algorithm):
     kl_coef: float
     kl_coef_target: float
     target_kl: float | None
+    adaptive_gae: bool = False
 
     def initial_state(self) -> dict[str, Any]:
         return {"kl_coef": self.kl_coef}
 
     def prepare(self, experience: Experience) -> Targets:
         advantage = experience.advantages(self.gamma, self.gae_lambda)
+        if self.adaptive_gae:
+            one_step = experience.advantages(self.gamma, 0.0)
+            advantage = lean_to_one_step(advantage, one_step, experience.reward, experience.real)
         return Targets(
             action=experience.action,
             policy=experience.policy,

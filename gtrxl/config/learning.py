@@ -48,6 +48,8 @@ class PPOConfig(Section):
     """Discount."""
     gae_lambda: Share = 0.8
     """GAE's lambda."""
+    adaptive_gae: bool = False
+    """Lean to one-step advantages, as far as they follow the step's own reward."""
     clip_coef: ScheduledPositive = 0.2
     """How far the probability ratio may move from 1, or [start, end]."""
     clip_vloss: bool = False

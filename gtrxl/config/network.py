@@ -34,6 +34,8 @@ class InputsConfig(Section):
     """Standardise each number of the observation, one-hot or not, by its running statistics."""
     clock: bool = False
     """Add sinusoids of the step's place in its episode to the core's input."""
+    counts: Count = 0
+    """Earlier steps over which the policy is told each option's count and rewards."""
 
 
 class EncoderConfig(Section):
@@ -142,6 +144,10 @@ class ActorCriticConfig(Section):
     """Where the log deviation starts. Box bounds stand at -1 and 1."""
     log_std_bounds: tuple[float, float] = options.LOG_STD_BOUNDS
     """Where the log deviation is clipped."""
+    max_combinations: Count = 0
+    """Make several discrete choices as one, if they have at most this many combinations."""
+    max_skip_weights: Count = 0
+    """Map counts and discrete observations straight to the logits, if this many weights do."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -75,21 +75,20 @@ class Attention(nn.Module):
             check_turns_by_lag(self.position, self.num_heads, self.head_dim)
 
     def score(
-        self, q: Array, keys: Array, terms: Terms, places: tuple[Any, Any], align: Callable
+        self, q: Array, aim: Any, keys: Array, terms: Terms, places: Any, align: Callable
     ) -> Array:
         """The scores [H, B, Q, W] of queries [H, B, Q, K] for keys [G, B, K, W]:
 
-            (turn(q_i + u, i) . turn(k_j, j) + (q_i + v) . r[i - j]) / sqrt(K) + bias[i - j]
+            (turn(q_i + u, i) . turn(k_j, j) + aim_i . r[i - j]) / sqrt(K) + bias[i - j]
 
         `places` holds i and j, or for j None if the keys are turned already. `align` moves what is
         laid out by lag to the keys at those lags.
         """
-        (i, j), (bias, r, u, v), dot, scale = places, terms, self.ops.dot, self.sharpness
+        (i, j), (bias, r, u, _), dot, scale = places, terms, self.ops.dot, self.sharpness
         q_u = q if u is None else q + u[:, None, None]
         scores = dot(self.turn(q_u, i) * scale, keys if j is None else self.turn_keys(keys, j))
         if r is not None:
-            q_v = jax.lax.collapse((q + v[:, None, None]) * scale, 1, 3)
-            scores += align(dot(q_v, r).reshape(*q.shape[:3], -1))
+            scores += align(dot(jax.lax.collapse(aim * scale, 1, 3), r).reshape(*q.shape[:3], -1))
         if bias is not None:
             scores += align(bias[:, None, None].repeat(q.shape[2], axis=2))
         return scores
@@ -103,6 +102,7 @@ class Attention(nn.Module):
         size, traced = band.block_size(steps), self.is_mutable_collection("intermediates")
         q = self.ops.transposed(band.query_blocks(self.queries(x, batch), size), 2, 0, 1, 3)
         own, earlier = self.keys_and_values(x, batch), band.query_blocks(earlier, size)
+        aim = self.aim(q, terms, earlier)
 
         def attend(slots: int) -> Array:
             keys, values = (
@@ -117,7 +117,7 @@ class Attention(nn.Module):
             mask = window_mask(earlier, window, slots)[None]
             if self.fuses and terms.r is None and not traced:
                 return self.fused(q, keys, values, near, (places[slots:], places), mask)
-            scores = self.score(q, keys, near, (places[slots:], places), align)
+            scores = self.score(q, aim, keys, near, (places[slots:], places), align)
             if traced:
                 weights = band.keys_to_lags(plain.softmax(scores, mask))[..., slots::-1]
                 weights = weights.reshape(self.num_heads, batch, -1, slots + 1)[:, :, :steps]
@@ -147,11 +147,13 @@ class Attention(nn.Module):
             lambda a: jax.lax.dynamic_slice_in_dim(a, slots - slot, slots + 1, axis=-1)
         )
         lag = (slot - jnp.arange(slots + 1)) % (slots + 1)  # of each slot, and the reverse
+        aim = self.aim(q, terms, earlier[:, None])
         if turned is None:
-            scores = self.score(q, keys, terms, (np.array([slots]), slots - lag), lambda a: a)
+            scores = self.score(q, aim, keys, terms, (np.array([slots]), slots - lag), lambda a: a)
         else:  # for the keys beyond `slot`, the query's place is one lap further on
             turned, laps = write(turned, self.turn_keys(key, slot[None])), np.array([0, slots + 1])
-            both = self.score(q.repeat(2, axis=2), turned, terms, (slot + laps, None), lambda a: a)
+            q, aim = jax.tree.map(lambda a: a.repeat(2, axis=2), (q, aim))
+            both = self.score(q, aim, turned, terms, (slot + laps, None), lambda a: a)
             scores = jnp.where(lag <= slot, both[:, :, :1], both[:, :, 1:])
         mask = (lag[None] <= earlier[:, None])[None, :, None]
         if self.is_mutable_collection("intermediates"):
@@ -201,6 +203,15 @@ class Attention(nn.Module):
         """[H, B, T, K] to [B * T, D]."""
         rows = self.ops.transposed(heads, 1, 2, 0, 3).reshape(-1, self.num_heads * self.head_dim)
         return self.ops.project(rows, self.w_o, self.dtype)
+
+    def aim(self, q: Array, terms: Terms, earlier: Array) -> Array | None:
+        """What meets `r`, if there is one: usually q + v."""
+        if terms.r is None:
+            return None
+        reach = jnp.minimum(earlier, self.memory_length)
+        aim = self.position.aim(q + terms.v[:, None, None], reach)
+        check_result("position", self.position, "aim", aim, q.shape)
+        return aim
 
     def turn(self, x: Array, places: Any) -> Array:
         turned = self.position.turn(x, places)

@@ -3,10 +3,13 @@
 A subclass of any of them is a pytree too, and may add fields and override methods.
 """
 
+import math
+from functools import reduce
 from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 
@@ -30,6 +33,14 @@ class Categorical(struct.PyTreeNode):
     def _allowed(self) -> Array:
         return jnp.where(self.mask, self.logits, jnp.finfo(self.logits.dtype).min)
 
+    def masked(self, mask: Array) -> Self:
+        """Forbid options; `mask` is [..., C, options]."""
+        return self.replace(mask=self.mask & mask)
+
+    def index(self, action: Array) -> Array:
+        """Where an action [..., C] is, in each row of the logits."""
+        return action
+
     def sample(self, key: Array) -> Array:
         return jax.random.categorical(key, self._allowed).astype(jnp.int32)
 
@@ -37,7 +48,7 @@ class Categorical(struct.PyTreeNode):
         return jnp.argmax(self._allowed, axis=-1).astype(jnp.int32)
 
     def log_prob(self, action: Array) -> Array:
-        chosen = jax.nn.one_hot(action, self.logits.shape[-1], dtype=self.logits.dtype)
+        chosen = jax.nn.one_hot(self.index(action), self.logits.shape[-1], dtype=self.logits.dtype)
         return (chosen * self.log_probs).sum((-2, -1))
 
     def entropy(self) -> Array:
@@ -50,6 +61,33 @@ class Categorical(struct.PyTreeNode):
     def kl(self, other: "Categorical") -> Array:
         """KL(self || other)."""
         return (self.probs * (self.log_probs - other.log_probs)).sum((-2, -1))
+
+
+class Combined(Categorical):
+    """C `choices` made as one. Its logits are [..., 1, combinations], the last choice fastest."""
+
+    choices: tuple[int, ...] = struct.field(pytree_node=False)
+
+    def masked(self, mask: Array) -> Self:
+        options = np.indices(self.choices).reshape(len(self.choices), -1)
+        allowed = [mask[..., c, :][..., None, option] for c, option in enumerate(options)]
+        return super().masked(reduce(jnp.logical_and, allowed))
+
+    def index(self, action: Array) -> Array:
+        return (action * self._strides(action)).sum(-1, keepdims=True)
+
+    def sample(self, key: Array) -> Array:
+        return self._apart(super().sample(key))
+
+    def mode(self) -> Array:
+        return self._apart(super().mode())
+
+    def _strides(self, like: Array) -> np.ndarray:
+        strides = [math.prod(self.choices[c + 1 :]) for c in range(len(self.choices))]
+        return np.array(strides, np.int32, ndmin=like.ndim)
+
+    def _apart(self, index: Array) -> Array:
+        return index // self._strides(index) % np.array(self.choices, np.int32, ndmin=index.ndim)
 
 
 class Gaussian(struct.PyTreeNode):
@@ -97,9 +135,7 @@ class Joint(struct.PyTreeNode):
 
     def masked(self, mask: Array | None) -> Self:
         """Forbid options; `mask` is [..., C, options]."""
-        if mask is None:
-            return self
-        return self.replace(discrete=self.discrete.replace(mask=self.discrete.mask & mask))
+        return self if mask is None else self.replace(discrete=self.discrete.masked(mask))
 
     def sample(self, key: Array) -> Action:
         both = self.discrete.logits.size and self.continuous.mean.size

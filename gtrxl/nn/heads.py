@@ -1,5 +1,6 @@
 """Heads: from a core's output [..., D] to a policy and to a value, both in float32."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
 
@@ -9,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from gtrxl import options
-from gtrxl.nn.distributions import Categorical, Gaussian, Joint
+from gtrxl.nn.distributions import Categorical, Combined, Gaussian, Joint
 from gtrxl.nn.encoders import MLP, check_width
 from gtrxl.nn.kernels import dense
 
@@ -35,6 +36,7 @@ class PolicyHead(nn.Module):
         log_std_init: where the log deviation starts.
         log_std_bounds: where it is clipped.
         implementation: "auto", or "plain" for ordinary JAX. `hidden` has its own.
+        combined: make the choices as one, with a logit for each combination, not independently.
     """
 
     choices: Sequence[int] = ()
@@ -45,6 +47,7 @@ class PolicyHead(nn.Module):
     log_std_bounds: tuple[float, float] = options.LOG_STD_BOUNDS
     _: KW_ONLY
     implementation: str = "auto"
+    combined: bool = False
 
     @nn.compact
     def __call__(self, x: Array, valid: Array | None = None, train: bool = False) -> Joint:
@@ -57,8 +60,10 @@ class PolicyHead(nn.Module):
             layer = dense(self.implementation)
             return layer(width, self.hidden.use_bias, kernel_init=NEAR_ZERO, name=name)(x)
 
-        index, exists = option_grid(self.choices)
-        logits = linear("logits", sum(self.choices))
+        combined = self.combined and len(self.choices) > 1
+        sizes = [math.prod(self.choices)] if combined else self.choices
+        index, exists = option_grid(sizes)
+        logits = linear("logits", sum(sizes))
         logits = logits.reshape(*x.shape[:-1], *index.shape) if exists.all() else logits[..., index]
         mean = linear("mean", self.continuous)
         if self.free_log_std and self.continuous:
@@ -66,8 +71,9 @@ class PolicyHead(nn.Module):
         else:
             log_std = linear("log_std", self.continuous)
         log_std = jnp.clip(log_std + self.log_std_init, *self.log_std_bounds)
+        mask = jnp.broadcast_to(exists, logits.shape)
         return Joint(
-            Categorical(logits, jnp.broadcast_to(exists, logits.shape)),
+            Combined(logits, mask, tuple(self.choices)) if combined else Categorical(logits, mask),
             Gaussian(mean, jnp.broadcast_to(log_std, mean.shape)),
         )
 

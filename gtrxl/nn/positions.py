@@ -19,9 +19,9 @@ def sinusoids(steps: Any, width: int) -> Any:
 
 
 class Position(nn.Module):
-    """A position scheme: override any of the three methods. As it stands, it adds nothing.
+    """A position scheme: override any of its methods. As it stands, it adds nothing.
 
-        score(i, j) = (turn(q_i + u, i) . turn(k_j, j) + (q_i + v) . r[i - j]) / sqrt(K)
+        score(i, j) = (turn(q_i + u, i) . turn(k_j, j) + aim(q_i + v) . r[i - j]) / sqrt(K)
                       + bias[i - j]
 
     Each layer has its own. A method that makes parameters is `nn.compact`, as usual. `lags` is a
@@ -45,6 +45,10 @@ class Position(nn.Module):
     ) -> tuple[Array, Array, Array] | None:
         """`r` [H, K, N], a vector for each lag, with `u` and `v` [H, K]; or None."""
         return None
+
+    def aim(self, q: Array, earlier: Array) -> Array:
+        """What meets `r`, from queries [H, B, T, K] that have `earlier` [B, T] steps in reach."""
+        return q
 
 
 class Relative(Position):
@@ -78,9 +82,53 @@ class ALiBi(Position):
         return -np.outer(2.0 ** (-8 * np.arange(1, num_heads + 1) / num_heads), lags)
 
 
+class Anchored(Position):
+    """A learned score for each pair of places, apart from content (Ke et al. 2021).
+
+        score(i, j) += gain psi(i) W psi(j) / sqrt(K) - slope log(1 + i - j)
+
+    Places count from the oldest step in reach: the episode's first, until the window is full. So a
+    head can learn "the first step" or "backwards from step 52" as easily as "4 steps ago". The
+    slope favours recent steps, from `SLOPE` in the first head to 0 in the last.
+    """
+
+    GAIN = 7.5
+    SLOPE = 1.5
+
+    def bias(self, lags: np.ndarray, num_heads: int) -> np.ndarray:
+        return -np.outer(np.linspace(self.SLOPE, 0, num_heads), np.log1p(lags))
+
+    def embed(
+        self, lags: np.ndarray, num_heads: int, head_dim: int, embed_dim: int
+    ) -> tuple[Array, Array, Array]:
+        if head_dim % 2:
+            raise ValueError(f"position 'anchored' needs an even head_dim, and got {head_dim}")
+        r, zeros = self.psi(lags, head_dim).T, jnp.zeros((num_heads, head_dim))
+        return jnp.stack([r] * num_heads), zeros, zeros
+
+    @nn.compact
+    def aim(self, q: Array, earlier: Array) -> Array:
+        heads, width = len(q), q.shape[-1]
+        w = self.param("W", nn.initializers.zeros, (width, heads * width), jnp.float32)
+        psi = self.psi(earlier, width)
+        wanted = jnp.moveaxis((psi @ w).reshape(*earlier.shape, heads, width), 2, 0)
+        # `r` holds psi(i - j), and the angle-difference rules turn that into psi(j).
+        (x, y), (sin, cos) = jnp.split(wanted, 2, axis=-1), jnp.split(psi[None], 2, axis=-1)
+        aim = jnp.concatenate([y * sin - x * cos, x * sin + y * cos], axis=-1)
+        return (self.GAIN * aim).astype(q.dtype)
+
+    @staticmethod
+    def psi(places: Any, width: int) -> Array:
+        """[..., width]: sines and then cosines, with periods from 3 to 400 steps."""
+        rates = np.array(np.geomspace(2, 1 / 64, width // 2), ndmin=places.ndim + 1)
+        angles = places[..., None] * rates
+        return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)
+
+
 POSITIONS: dict[PositionName, type[Position]] = {
     "relative": Relative,
     "rotary": Rotary,
     "alibi": ALiBi,
+    "anchored": Anchored,
     "none": Position,
 }

@@ -50,3 +50,17 @@ def standardize(advantages: Array, valid: Array | None = None) -> Array:
     shifted = jnp.where(valid, advantages - advantages.max(where=valid, initial=-jnp.inf), 0)
     centred = jnp.where(valid, shifted - shifted.sum() / count, 0)
     return centred / jnp.sqrt((centred**2).sum() / count + 1e-16)
+
+
+def lean_to_one_step(
+    advantages: Array, one_step: Array, rewards: Array, valid: Array | None = None
+) -> Array:
+    """A mix of `advantages` with `one_step`, those of lambda 0. All are [B, T].
+
+    Where an action is paid at once, later rewards add only noise to its advantage. The sign of it
+    is that `one_step` follows `rewards`, so its share is the variance that they explain, up to 0.9.
+    """
+    count = rewards.size if valid is None else jnp.maximum(valid.sum(), 1)
+    correlation = (standardize(one_step, valid) * standardize(rewards, valid)).sum() / count
+    share = jnp.minimum(jnp.maximum(correlation, 0) ** 2, 0.9)
+    return advantages + share * (one_step - advantages)

@@ -15,7 +15,7 @@ from tests.helpers import Ragged, Sampled, compilations, tiny, trainer_for
 
 NETWORK_KEYS = {
     "inputs": {"prev_actions": 1, "prev_rewards": 1, "frame_stack": 2, "normalize_obs": True}
-    | {"clock": True},
+    | {"clock": True, "counts": 2},
     "encoder": {"hidden_dims": [3], "activation": "tanh", "use_bias": False, "norm": "layer"}
     | {"conv_filters": [[2, 2, 1]], "conv_padding": "valid", "pool": "max"},
     "core": {"kind": "lstm", "embed_dim": 4, "num_layers": 2, "num_heads": 1, "memory_length": 2}
@@ -23,12 +23,13 @@ NETWORK_KEYS = {
     | {"position": "none", "dtype": "bfloat16", "remat": True, "attention_scale": 2}
     | {"implementation": "plain", "num_kv_heads": 1},
     "actor_critic": {"hidden_dims": [3], "activation": "tanh", "use_bias": False, "norm": "layer"}
-    | {"shared": False, "free_log_std": False, "log_std_init": -1, "log_std_bounds": [-2, 1]},
+    | {"shared": False, "free_log_std": False, "log_std_init": -1, "log_std_bounds": [-2, 1]}
+    | {"max_combinations": 4, "max_skip_weights": 12},
 }
 PROGRAM_KEYS = {
     "rollout": {"num_envs": 2, "num_steps": 6, "seq_len": 2, "layout": "padded"},
     "ppo": {"update_epochs": 1, "num_minibatches": 1, "clip_vloss": True, "norm_adv": False}
-    | {"normalize_reward": False},
+    | {"normalize_reward": False, "adaptive_gae": True},
 }
 NUMBER_KEYS = {
     "seed": 1,
@@ -55,8 +56,9 @@ def test_every_key_is_tried():
 
 
 def test_each_key_of_the_network_changes_its_computation():
-    observations = Dict(x=Box(0, 1, (2,)), image=Box(0, 1, (32, 32, 1)))
-    spec = Spec.of(Sampled(observations, Tuple([Discrete(2), Box(0, 1, (1,))])), {}, None)
+    observations = Dict(x=Box(0, 1, (2,)), image=Box(0, 1, (32, 32, 1)), kind=Discrete(3))
+    actions = Tuple([Discrete(2), Discrete(2), Box(0, 1, (1,))])
+    spec = Spec.of(Sampled(observations, actions), {}, None)
     base = tiny({"actor_critic.hidden_dims": [4]})
 
     def computation(config):

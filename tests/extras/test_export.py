@@ -19,6 +19,7 @@ from gtrxl.agents import export
 from gtrxl.cli import main
 from gtrxl.envs import spaces
 from gtrxl.nn import GRU
+from gtrxl.nn.distributions import Combined
 from tests.helpers import Sampled, assert_close, untrained
 
 VECTOR, IMAGE = Box(-2, 2, (3,)), Box(0, 255, (8, 8, 3), np.uint8)
@@ -48,6 +49,12 @@ CASES = {
         {"core.position": "none", "core.implementation": "plain", "encoder.pool": "max"} | CONV,
         Sampled(IMAGE, Discrete(3)),
         "obs action logits",
+    ),
+    "anchored": (
+        {"core.position": "anchored", "inputs.counts": 4}
+        | {"actor_critic": {"max_combinations": 6, "max_skip_weights": 999}},
+        Sampled(Discrete(5), MultiDiscrete([2, 3])),
+        "obs reward action logits",
     ),
     "no window": ({"core.memory_length": 0}, Sampled(VECTOR, Discrete(3)), "obs action logits"),
     "lstm": ({"core.kind": "lstm"}, Sampled(VECTOR, Box(-1, 3, (2,))), "obs action mean log_std"),
@@ -106,7 +113,8 @@ def assert_acts_alike(agent, env, path, rows=7):
         assert_close(outputs["value"], value)
         if agent.spec.continuous:
             assert_close((outputs["mean"], outputs["log_std"]), policy.continuous)
-        ends = np.cumsum(agent.spec.choices, dtype=int)
+        combined = isinstance(policy.discrete, Combined)
+        ends = np.cumsum([6] if combined else agent.spec.choices, dtype=int)
         for i, logits in enumerate(np.split(outputs["logits"], ends[:-1], 1) if ends.size else ()):
             chances = np.exp(logits - logits.max(1, keepdims=True))
             expected = np.asarray(policy.discrete.probs)[:, i, : logits.shape[1]]

@@ -133,6 +133,7 @@ class Joins(nn.Module):
         ({"position": Absolute}, "Absolute turns .* not on their lag alone"),
         ({"position": OneForAllHeads}, r"OneForAllHeads returned \(4,\) for bias"),
         ({"position": "rotary", "head_dim": 3}, "even head_dim"),
+        ({"position": "anchored", "head_dim": 3}, "even head_dim"),
     ],
 )
 def test_a_part_that_cannot_work_is_refused_by_name(settings, message):

@@ -58,6 +58,11 @@ def rotated(x, angle):
     return np.concatenate([z.real, z.imag])
 
 
+def psi(place):
+    angles = place * np.geomspace(2, 1 / 64, K // 2)
+    return np.concatenate([np.sin(angles), np.cos(angles)])
+
+
 def attend(model, p, seen):
     """The output for the last of `seen`, and its weights by head and lag."""
     heads, weights = [], np.zeros((H, M + 1))
@@ -70,11 +75,16 @@ def attend(model, p, seen):
             k = e @ p["Wk"][:, shared]
             if model.position == "relative":
                 scores.append((q + p["u"][h]) @ k + (q + p["v"][h]) @ (phi(lag) @ p["Wr"][:, own]))
+            elif model.position == "anchored":
+                i, w = len(seen) - 1, p["position"]["W"][:, own]
+                scores.append(q @ k + 7.5 * psi(i) @ w @ psi(i - lag))
             else:
                 scores.append((rotated(q, lag) if model.position == "rotary" else q) @ k)
         slope = [1 / 4, 1 / 16, 1 / 64, 1 / 256][h] if model.position == "alibi" else 0
         scores = model.attention_scale * np.array(scores) / np.sqrt(K)
         w = np.exp(scores - slope * np.arange(len(seen)))
+        if model.position == "anchored":
+            w /= np.arange(1, len(seen) + 1) ** [1.5, 1, 0.5, 0][h]
         weights[h, : len(w)] = w = w / w.sum()
         heads.append(w @ np.stack(seen[::-1]) @ p["Wv"][:, shared])
     return np.concatenate(heads) @ p["Wo"], weights
@@ -129,6 +139,7 @@ def check(model):
         (2, {"gate": "residual", "norm_position": "post", "num_layers": 2, "mlp_dim": 5}),
         (5, {"gate": "input", "position": "none", "remat": True}),
         (2, {"gate": "output", "position": "rotary", "attention_scale": 2.5, "num_kv_heads": 1}),
+        (2, {"gate": "output", "position": "anchored", "attention_scale": 0.3}),
         (4, {"gate": "residual", "num_kv_heads": 2}),
         (4, {"gate": "highway", "position": "alibi", "attention_scale": 2.5}),
         (T, {"gate": "sigtanh", "attention_scale": 2.5, "implementation": "plain"}),

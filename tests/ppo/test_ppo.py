@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from gtrxl.algorithms.ppo import adapt_kl_coef
 from gtrxl.nn import Categorical, Gaussian
 from gtrxl.ppo import Targets, gae, ppo_loss, replay_error, standardize
+from gtrxl.ppo.advantages import lean_to_one_step
 from tests.helpers import assert_close, assert_same
 
 seeds = st.integers(0, 2**16)
@@ -40,6 +41,16 @@ def test_gae_is_its_defining_sum_and_never_crosses_an_end(seed, gamma, lam):
     r[:, 5:] = np.nan
     changed = jit_gae(r, v, nv, stopped, cut, gamma=gamma, gae_lambda=lam)
     assert_same(changed[:, :5], advantages[:, :5])
+
+
+@pytest.mark.parametrize(
+    ("rewards", "share"),
+    [([3, 1, 1, 1], 1 / 3), ([5, 5, 0, 0], 0.9), ([0, 0, 5, 5], 0), ([2, 2, 2, 2], 0)],
+)
+def test_one_step_advantages_count_as_far_as_the_rewards_explain_them(rewards, share):
+    one_step, valid = jnp.array([[1.0, 1, -1, -1, 99]]), jnp.arange(5)[None] < 4
+    mixed = lean_to_one_step(one_step + 10, one_step, jnp.array([[*rewards, -99.0]]), valid)
+    assert_close(mixed, one_step + 10 * (1 - share), 1e-5)
 
 
 def categorical(probabilities):

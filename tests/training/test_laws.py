@@ -35,6 +35,8 @@ VARIANTS = {
     },
     "input gate, rotary, views": {"core": {"gate": "input", "position": "rotary"}} | VIEWS | PADDED,
     "output gate, alibi, norms": {"core": {"gate": "output", "position": "alibi"}} | NORMS,
+    "anchored, counts": {"core.position": "anchored", "inputs.counts": 5, "ppo.adaptive_gae": True}
+    | {"actor_critic.max_skip_weights": 999},
     "lstm, own critic": {"core.kind": "lstm", "actor_critic.shared": False} | VIEWS,
     "lru, vmpo": {"core.kind": "lru", "algorithm": "vmpo", "encoder.norm": "layer"} | PADDED,
 }
