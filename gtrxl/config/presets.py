@@ -2,10 +2,28 @@
 
 from typing import Any
 
-from gtrxl.config.files import flatten
+from gtrxl.config.files import flatten, merge
 from gtrxl.errors import UsageError
 
 PRESETS: dict[str, dict[str, Any]] = {
+    "general": {
+        "env": {"bootstrap_truncated": False},
+        "rollout": {"num_envs": 16, "num_steps": 320, "seq_len": 320},
+        "inputs": {"clock": True, "prev_actions": 1, "normalize_obs": True, "counts": 320},
+        "encoder": {"activation": "elu"},
+        "core": {"num_layers": 1, "num_heads": 2, "memory_length": 320, "gate": "output"}
+        | {"norm_position": "post", "position": "anchored", "attention_scale": 0.3},
+        "actor_critic": {"max_combinations": 256, "max_skip_weights": 250_000},
+        "ppo": {"learning_rate": 8e-3, "update_epochs": 2, "num_minibatches": 8, "kl_coef": 0.0}
+        | {
+            "ent_coef": [0.04, 0.0],
+            "barrier_coef": 0.003,
+            "gae_lambda": 0.95,
+            "adaptive_gae": True,
+        },
+        "optimizer": {"kind": "muon"},
+        "aux": {"reward": {"weight": 2.0}},
+    },
     "recall": {
         "rollout": {"num_steps": 128, "seq_len": 128},
         "inputs": {"clock": True},
@@ -36,4 +54,4 @@ def expand(settings: dict[str, Any]) -> dict[str, Any]:
         return rest
     if (preset := PRESETS.get(str(name).strip().lower())) is None:
         raise UsageError(f"preset is {name!r}: expected one of {', '.join(PRESETS)}")
-    return flatten(preset) | rest
+    return merge(flatten(preset), rest)

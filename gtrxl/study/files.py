@@ -106,7 +106,8 @@ class StudyFile:
 def lay(lower: Settings, upper: Settings) -> Settings:
     """A preset above takes the place of one below, and overrides the keys below too."""
     preset = expand({"preset": upper.get("preset")})
-    return merge({key: value for key, value in lower.items() if key not in preset}, upper)
+    kept = [key for key in lower if not any(f"{k}.".startswith(f"{key}.") for k in preset)]
+    return merge({key: lower[key] for key in kept}, upper)
 
 
 def as_seeds(name: str, value: Any) -> list[int]:

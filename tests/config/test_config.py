@@ -81,7 +81,7 @@ def test_a_bad_file_is_refused(tmp_path, name, text, message):
         ({"rollout.num_envs": 2.5}, "rollout.num_envs is 2.5"),
         ({"core.memory_length": True}, "core.memory_length is True"),
         ({"core.num_heads": 5}, "must divide core.embed_dim"),
-        ({"preset": "recal"}, "preset is 'recal': expected one of recall, cue"),
+        ({"preset": "recal"}, "preset is 'recal': expected one of general, recall"),
         ({"lr": 1}, "lr is RLlib's name; here it is ppo.learning_rate"),
         ({"n_steps": 1}, "Stable-Baselines3's name; here it is rollout.num_steps"),
         ({"use_sde": True}, "unknown setting use_sde. `gtrxl train --help`"),
@@ -106,6 +106,12 @@ def test_a_preset_gives_way_to_other_settings_and_is_in_the_manual(name):
     assert config == Config.from_dict(PRESETS[name]).updated({"core.memory_length": 7})
     assert Config(seed=3).updated({"preset": name}) == Config.from_dict({"seed": 3, "preset": name})
     assert f"| `{name}` |" in (Path(__file__).parents[2] / "docs/config.md").read_text()
+
+
+@pytest.mark.parametrize("off", [{"aux.reward": False}, {"aux": {"reward": "off"}}, {"aux": {}}])
+def test_a_presets_loss_can_be_turned_off(off):
+    assert Config.from_dict({"preset": "general"}).aux["reward"].weight > 0
+    assert Config.from_dict({"preset": "general"} | off).aux == {}
 
 
 def test_a_config_is_frozen():

@@ -82,6 +82,13 @@ def test_a_variants_preset_replaces_that_of_base_and_overrides_its_keys():
     assert trial.config.core.memory_length == 8
 
 
+def test_a_presets_loss_is_off_if_that_is_said_above_it():
+    general, off = {"preset": "general"}, {"aux.reward": False}
+    [above] = trials(base=BASE | general, variants={"v": off})
+    [below] = trials(base=BASE | off, variants={"v": general})
+    assert (list(above.config.aux), list(below.config.aux)) == ([], ["reward"])
+
+
 def test_samples_that_a_core_ignores_are_one_trial():
     search = {"samples": 9, "core.gate_bias": {"uniform": [0, 3]}}
     found = trials(random=search, variants={"gtrxl": {}, "lstm": {"core.kind": "lstm"}})
