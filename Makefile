@@ -8,7 +8,7 @@ PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 demo: $(VENV)/.core
 	@run=runs/demo-$$(date +%Y%m%d-%H%M%S) && \
-	$(BIN)/gtrxl train gtrxl/RepeatAfterMe-v0 --total-timesteps 56000 --run-dir $$run && \
+	$(BIN)/gtrxl train gtrxl/RepeatAfterMe-v0 --preset general --total-timesteps 120000 --run-dir $$run && \
 	$(BIN)/gtrxl evaluate $$run && \
 	printf 'The learning curve: ' && $(BIN)/gtrxl plot $$run
 
