@@ -69,12 +69,12 @@ class Combined(Categorical):
     choices: tuple[int, ...] = struct.field(pytree_node=False)
 
     def masked(self, mask: Array) -> Self:
-        options = np.indices(self.choices).reshape(len(self.choices), -1)
-        allowed = [mask[..., c, :][..., None, option] for c, option in enumerate(options)]
+        allowed = [mask[..., c, :][..., None, option] for c, option in enumerate(self._options)]
         return super().masked(reduce(jnp.logical_and, allowed))
 
     def index(self, action: Array) -> Array:
-        return (action * self._strides(action)).sum(-1, keepdims=True)
+        strides = [math.prod(self.choices[c + 1 :]) for c in range(len(self.choices))]
+        return (action * np.array(strides, np.int32, ndmin=action.ndim)).sum(-1, keepdims=True)
 
     def sample(self, key: Array) -> Array:
         return self._apart(super().sample(key))
@@ -82,12 +82,13 @@ class Combined(Categorical):
     def mode(self) -> Array:
         return self._apart(super().mode())
 
-    def _strides(self, like: Array) -> np.ndarray:
-        strides = [math.prod(self.choices[c + 1 :]) for c in range(len(self.choices))]
-        return np.array(strides, np.int32, ndmin=like.ndim)
+    @property
+    def _options(self) -> np.ndarray:
+        """[C, combinations]: what each combination takes, in each choice."""
+        return np.indices(self.choices, np.int32).reshape(len(self.choices), -1)
 
     def _apart(self, index: Array) -> Array:
-        return index // self._strides(index) % np.array(self.choices, np.int32, ndmin=index.ndim)
+        return jnp.asarray(self._options.T)[index[..., 0]]  # an export cannot convert `%`
 
 
 class Gaussian(struct.PyTreeNode):
