@@ -1,6 +1,6 @@
 """Run studies, and write each one's trials, summary and figure beside its file.
 
-    python experiments/reproduce.py popgym tmaze [--workers N] [--out runs]
+    python experiments/reproduce.py popgym_easy tmaze [--workers N] [--out runs]
 
 The runs stay in OUT/NAME, with the full report. Run it again to go on where it stopped.
 """
