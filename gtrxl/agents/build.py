@@ -100,10 +100,7 @@ def build_core(config: Config) -> Core:
     if not (isinstance(kind, type) and issubclass(kind, Core)):
         raise UsageError(f"core.kind is {core.kind}, which is not a subclass of gtrxl.nn.Core")
     keys, takes = CORE_KEYS.get(core.kind, CORE_KEYS["gtrxl"]), dataclasses.fields(kind)
-    given = {
-        "implementation": core.implementation,
-        "embed_dim": core.embed_dim,
-    }  # read elsewhere too
+    given = core.model_dump(include={"implementation", "embed_dim"})  # read elsewhere too
     given |= {
         f.name: find_part(f"core.{f.name}", getattr(core, f.name))
         for f in takes

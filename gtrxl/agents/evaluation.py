@@ -51,10 +51,8 @@ def evaluate(
     if memory_length is not None:
         agent = agent.with_memory_length(memory_length)
     if video is not None:
-        path, filmed = (
-            video_file(video),
-            film(agent, env, env_kwargs, seed, deterministic, max_steps),
-        )
+        path = video_file(video)
+        filmed = film(agent, env, env_kwargs, seed, deterministic, max_steps)
     with closing(open_player(agent, env, env_kwargs, num_episodes)) as player:
         result = player.evaluate(agent.model, agent.variables, seed, deterministic, max_steps)
     if video is not None:

@@ -18,6 +18,7 @@ from gtrxl.agents.converter import Arrays, to_onnx
 from gtrxl.agents.step import StepState
 from gtrxl.envs import spaces
 from gtrxl.errors import UsageError, require_packages
+from gtrxl.nn.distributions import Combined
 from gtrxl.nn.heads import option_grid
 from gtrxl.storage.files import PathLike, output_file, write_file
 
@@ -77,7 +78,7 @@ class NamedStep:
         if spec.choices:
             logits = policy.discrete.logits
             logits = jnp.where(policy.discrete.mask, logits, jnp.finfo(logits.dtype).min)
-            sizes = spec.choices if len(logits) > 1 else logits.shape[1:]  # one row may be combined
+            sizes = logits.shape[1:] if isinstance(policy.discrete, Combined) else spec.choices
             outputs["logits"] = logits.ravel()[np.flatnonzero(option_grid(sizes)[1])]
         if spec.continuous:
             outputs |= {"mean": policy.continuous.mean, "log_std": policy.continuous.log_std}

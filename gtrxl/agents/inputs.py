@@ -26,10 +26,8 @@ def image_shape(leaf: spaces.Leaf) -> tuple[int, int, int] | None:
     That is a Box of three axes, with channels first or last; or one of
     uint8 with two axes (grey) or four (a stack). Each side must have at least 4 pixels.
     """
-    shape = leaf.shape
-    if not isinstance(leaf, Box) or len(shape) not in (
-        (2, 3, 4) if leaf.dtype == np.uint8 else (3,)
-    ):
+    shape, ranks = leaf.shape, (2, 3, 4) if leaf.dtype == np.uint8 else (3,)
+    if not isinstance(leaf, Box) or len(shape) not in ranks:
         return None
     height, width = shape[-2:] if _channels_first(shape) else shape[-3:-1]
     return (height, width, leaf.low.size // (height * width)) if min(height, width) >= 4 else None

@@ -77,11 +77,8 @@ class Trajectory:
         source = index + prefix
         if f"next_{view.column}" in self.columns:  # read at the step that led there
             column = join(column, self[f"next_{view.column}"])
-            index, place, source = (
-                index - (ahead > 0),
-                place - (ahead > 0),
-                source + (ahead > 0) * (length - 1),
-            )
+            index, place = index - (ahead > 0), place - (ahead > 0)
+            source = source + (ahead > 0) * (length - 1)
         alive = view.shifted(position) - ahead >= 0
         reached = (index < length) & (take(self.position, rows, index, alive).values == place)
         return take(column, rows, source, alive & jnp.where(ahead > 0, reached, place >= 0))

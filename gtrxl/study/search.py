@@ -87,9 +87,8 @@ class Search:
             )
         identity = [digest(t.config) for t in self.probes], options.seeds, options.seed
         kinds = [(r.key, r.kind, len(r.values)) for r in self.ranges]
-        self.key = hashlib.sha256(repr((identity, kinds, options.measure)).encode()).hexdigest()[
-            :12
-        ]
+        described = repr((identity, kinds, options.measure))
+        self.key = hashlib.sha256(described.encode()).hexdigest()[:12]
 
         self._optuna = optuna = _import_optuna()
         verbosity = optuna.logging.get_verbosity()

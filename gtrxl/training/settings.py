@@ -66,10 +66,8 @@ class Settings(NamedTuple):
 
 def make_algorithm(config: Config, spec: Spec, given: AlgorithmLike | None) -> Algorithm:
     """A class gets the keys of `ppo` and `vmpo` that are fields of it, and `algorithm_kwargs`."""
-    kind, kwargs = (
-        given or find_part("algorithm", config.algorithm, ALGORITHMS),
-        config.algorithm_kwargs,
-    )
+    kind = given or find_part("algorithm", config.algorithm, ALGORITHMS)
+    kwargs = config.algorithm_kwargs
     if given is not None and config.algorithm != "ppo":
         warnings.warn(f"algorithm= takes the place of {config.algorithm}", stacklevel=2)
         kwargs = {}
