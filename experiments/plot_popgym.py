@@ -21,11 +21,10 @@ def read(path: Path) -> pd.DataFrame:
 
 @styled
 def plot(ours: pd.DataFrame, paper: pd.DataFrame) -> Figure:
-    levels = ours.groupby("level", sort=False)
-    figure = Figure(4 + 2 * len(levels), 4.2)
-    panels = figure.subplots(1, len(levels), sharey=True, squeeze=False)[0]
-    for axes, (level, a) in zip(panels, levels, strict=True):
-        b = paper[paper["level"] == level]
+    figure = Figure(10, 4.2)
+    panels = figure.subplots(1, len(LEVELS), sharey=True)
+    for axes, level in zip(panels, LEVELS, strict=True):
+        a, b = (rows[rows["level"] == level] for rows in (ours, paper))
         axes.plot(a["best_window"], a["family"], "o", alpha=0.6, mew=0, label="general, each seed")
         axes.plot(b["gru"], b["family"], "x", color=COLORS[6], label="The paper's GRU")
         axes.plot(b["best"], b["family"], "|", color=COLORS[1], ms=13, label="Its best model")
@@ -37,7 +36,6 @@ def plot(ours: pd.DataFrame, paper: pd.DataFrame) -> Figure:
 
 
 if __name__ == "__main__":
-    files = [HERE / f"studies/popgym_{level.lower()}.csv" for level in LEVELS]
-    trials = pd.concat(read(file) for file in files if file.exists())
+    trials = pd.concat(read(HERE / f"studies/popgym_{level.lower()}.csv") for level in LEVELS)
     figure = plot(trials, read(HERE / "results/popgym_paper.csv"))
     figure.savefig(HERE / "results/popgym.png", dpi=130)
