@@ -94,7 +94,7 @@ def reproduce(name: str, out: Path, workers: int | None) -> None:
     blank = {key: np.nan for row in rows for key in row if key not in ("run", "seconds")}
     rows = [{key: row.get(key, np.nan) for key in blank} for row in rows]
     study.with_suffix(".csv").write_text(to_csv(rows))
-    order = "learning rate" if "sample" in rows[0] else "seed"
+    order = "learning rate" if "ppo.learning_rate" in rows[0] else "seed"
     summary = f"Every trial, by {order}:\n\n{every_trial(rows)}"
     if len({row["env"] for row in rows}) == 1:
         summary += f"\n{report.paths['summary.md'].read_text()}"

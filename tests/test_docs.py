@@ -55,7 +55,9 @@ def test_the_reference_has_every_public_name_and_true_arguments():
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/**/*.toml")), ids=lambda p: p.name)
-def test_shipped_configs_and_studies_are_valid(path):
+def test_shipped_configs_and_studies_are_valid(path, monkeypatch):
+    # Matching sizes would open POPGym's tasks, and take minutes.
+    monkeypatch.setattr("gtrxl.study.widths.Widths.count", lambda _, config: config.core.embed_dim)
     if path.parent.name == "configs":
         assert gtrxl.Config.from_file(path).env.id
     else:
@@ -64,5 +66,6 @@ def test_shipped_configs_and_studies_are_valid(path):
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/configs/*")), ids=lambda p: p.name)
 def test_a_study_measures_each_shipped_config(path):
-    studies = map(gtrxl.Study.from_file, ROOT.glob("experiments/studies/*.toml"))
+    files = [f for f in ROOT.glob("experiments/studies/*.toml") if path.name in f.read_text()]
+    studies = map(gtrxl.Study.from_file, files)
     assert gtrxl.Config.from_file(path) in [t.config for study in studies for t in study.trials]
