@@ -35,7 +35,11 @@ _ONE, _PAIR = Tag("<one>"), Tag("<pair>")
 _EITHER = Discriminator(lambda value: (_PAIR if isinstance(value, list | tuple) else _ONE).tag)
 SizeOrAuto = Annotated[
     Annotated[Size, Tag("<size>")] | Annotated[Literal["auto"], Tag("<auto>")],
-    Discriminator(lambda x: "<auto>" if isinstance(x, str) and x.isalpha() else "<size>"),
+    Discriminator(
+        lambda x: {"auto": "<auto>"}.get(x) if isinstance(x, str) else "<size>",
+        custom_error_type="size_or_auto",
+        custom_error_message="expected a number or 'auto'",
+    ),
 ]
 ScheduledWeight = Annotated[
     Annotated[Weight, _ONE] | Annotated[tuple[Weight, Weight], _PAIR], _EITHER

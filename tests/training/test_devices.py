@@ -103,7 +103,7 @@ def test_auto_says_when_jax_started_with_too_few(monkeypatch):
         )
 
 
-@pytest.mark.parametrize(("value", "message"), [("all", "expected 'auto'"), (0, "equal to 1")])
+@pytest.mark.parametrize(("value", "message"), [("all", "a number or 'auto'"), (0, "equal to 1")])
 def test_a_wrong_number_of_devices_is_explained(value, message):
     with pytest.raises(gtrxl.UsageError, match=f"^num_devices is {value!r}: .*{message}$"):
         tiny({"num_devices": value})
