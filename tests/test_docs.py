@@ -55,9 +55,7 @@ def test_the_reference_has_every_public_name_and_true_arguments():
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/**/*.toml")), ids=lambda p: p.name)
-def test_shipped_configs_and_studies_are_valid(path, monkeypatch):
-    # Matching sizes would open POPGym's tasks, and take minutes.
-    monkeypatch.setattr("gtrxl.study.widths.Widths.count", lambda _, config: config.core.embed_dim)
+def test_shipped_configs_and_studies_are_valid(path):
     if path.parent.name == "configs":
         assert gtrxl.Config.from_file(path).env.id
     else:
