@@ -18,6 +18,7 @@ from gtrxl.signals import Stop, deferred_signals
 from gtrxl.storage.checkpoint import Checkpoint
 from gtrxl.storage.files import Claim
 from gtrxl.storage.folder import SCORE, kept_updates
+from gtrxl.storage.history import Entry, read_history
 from gtrxl.storage.metrics import Row, as_arrays
 from gtrxl.storage.writer import Writer
 from gtrxl.training.checkpoints import as_checkpoint, restore
@@ -43,6 +44,7 @@ class Loop:
     logger: Logger
     callback: Callback | None
     progress: bool
+    own_code: dict[str, str]
     rows: list[Row] = field(default_factory=list)
     checkpoint: Checkpoint | None = None  # to go on from
 
@@ -78,16 +80,22 @@ class Loop:
                 self.player = stack.enter_context(closing(Player(factory, *how)))
         self.writer = self.claim and Writer(self.claim, config, self.rows, self.update)
         self.save()
-        if self.writer and not self.done:
-            self.writer.note(
+        self.history = read_history(self.run_dir) if self.run_dir else []
+        if not self.done:
+            self._note(
                 {"from_update": self.update, "gtrxl": __version__, "own_parts": trainer.own_parts}
                 | config.model_dump(mode="json", include={"env", "total_timesteps"})
-                | {"num_devices": trainer.devices.count}
+                | {"num_devices": trainer.devices.count, "own_code": self.own_code}
             )
         if is_first_host():
             if self.progress:
                 console.say(describe_size(self.agent))
             stack.enter_context(closing(self.logger)).open(config)
+
+    def _note(self, entry: Entry) -> None:
+        self.history.append(entry)
+        if self.writer:
+            self.writer.note(entry)
 
     @property
     def done(self) -> bool:
@@ -161,13 +169,16 @@ class Loop:
                 else:
                     self.save()
         if isinstance(error, DivergedError) and self.run_dir:
+            with suppress(OSError):
+                self._note({"diverged": True, "update": self.update + 1})
             error.args = (f"{error} The last checkpoint in {self.run_dir} is from before it.",)
 
     def result(self, signalled: int) -> Run:
         config = self.trainer.config
         status = "interrupted" if signalled else "stopped"
         status = "done" if self.done else status
-        run = Run(config, self.agent, as_arrays(self.rows), status, self.run_dir, self.checkpoints)
+        kept = self.checkpoints, self.history
+        run = Run(config, self.agent, as_arrays(self.rows), status, self.run_dir, *kept)
         if signalled and self.progress:
             console.say(repr(run))
         if signalled == signal.SIGTERM:

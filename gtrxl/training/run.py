@@ -19,6 +19,7 @@ from gtrxl.storage import folder
 from gtrxl.storage.arrays import from_arrays
 from gtrxl.storage.checkpoint import Checkpoint, listed, read
 from gtrxl.storage.files import PathLike, claim
+from gtrxl.storage.history import Entry, read_history
 from gtrxl.storage.metrics import Metrics, as_arrays, final_return
 from gtrxl.storage.writer import Writer
 
@@ -31,6 +32,7 @@ class Run:
     status: str  # "done"; or, short of total_timesteps, "interrupted" by a signal or "stopped"
     run_dir: Path | None
     _checkpoints: Sequence[Checkpoint] = ()  # its last, and before that any that no folder holds
+    _history: Sequence[Entry] = ()
 
     @property
     def final_return(self) -> float:
@@ -51,7 +53,9 @@ class Run:
             folder.require_new(path)
             for each in (*earlier, last):
                 so_far = folder.rows_until(rows, each.update * config.batch_size)
-                Writer(claimed, config, so_far, each.update).save(each, kept)
+                (writer := Writer(claimed, config, so_far, each.update)).save(each, kept)
+            for entry in self._history:
+                writer.note(entry)
         return replace(self, run_dir=path, _checkpoints=[last])
 
     def __repr__(self) -> str:
@@ -89,7 +93,8 @@ def load(
     variables = jax.device_put(from_arrays(saved.arrays, model.shapes, "learner/variables/"))
     status = "done" if saved.update >= config.num_updates else "stopped"
     agent = Agent(config, variables, model, saved.own_parts)
-    return Run(config, agent, as_arrays(rows), status, folder.existing(run_dir), [saved])
+    path = folder.existing(run_dir)
+    return Run(config, agent, as_arrays(rows), status, path, [saved], read_history(path))
 
 
 def require_parts(own_parts: Collection[str], given: Mapping[str, object]) -> None:

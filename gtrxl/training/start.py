@@ -18,6 +18,7 @@ from gtrxl.storage.checkpoint import Checkpoint
 from gtrxl.storage.files import Claim, PathLike, claim
 from gtrxl.training.aux_losses import by_key
 from gtrxl.training.devices import is_first_host
+from gtrxl.training.fingerprint import fingerprint
 from gtrxl.training.loggers import Loggers
 from gtrxl.training.loop import Callback, Loop
 from gtrxl.training.optimizers import OptimizerLike
@@ -110,13 +111,14 @@ def starting(
 ) -> Iterator[Loop]:
     """The loop of a new run, which holds its folder."""
     path = None if run_dir is None else Path(run_dir).expanduser()
+    code = _own_code(parts, aux)
     trainer = Trainer(config, **parts, aux=aux)
     logger = Loggers(trainer.config, [*loggers, *[ProgressBar] * progress], path, 0)
     _check_start(trainer)
     with closing(trainer), _claim(path) as claimed:
         if claimed:
             folder.require_new(claimed.folder)
-        yield Loop(trainer, path, claimed, logger, callback, progress)
+        yield Loop(trainer, path, claimed, logger, callback, progress, code)
 
 
 @contextmanager
@@ -132,6 +134,7 @@ def resuming(
 ) -> Iterator[Loop]:
     """The loop that goes on from a folder's last checkpoint."""
     path, env = folder.existing(run_dir), parts.get("env")
+    code = _own_code(parts, aux)
     with _claim(path) as claimed:
         config, checkpoint, rows = folder.read_run(path)
         config = config.updated({key: new for key, new in changes.items() if new is not None})
@@ -147,7 +150,7 @@ def resuming(
         with closing(trainer):
             if checkpoint is not None:
                 Spec(json.dumps(checkpoint.spec)).require(trainer.spec)
-            yield Loop(trainer, path, claimed, logger, callback, progress, rows, checkpoint)
+            yield Loop(trainer, path, claimed, logger, callback, progress, code, rows, checkpoint)
 
 
 def validate(config: Config, env: EnvLike | None = None) -> Trainer:
@@ -156,6 +159,11 @@ def validate(config: Config, env: EnvLike | None = None) -> Trainer:
     with closing(Trainer(config, env=env)) as trainer:
         _check_start(trainer)
         return trainer
+
+
+def _own_code(parts: Mapping[str, Any], aux: Mapping[str, Any] | None) -> dict[str, str]:
+    given = {**parts, **by_key(aux)}.items()
+    return {name: fingerprint(x) for name, x in given if not isinstance(x, str | None)}
 
 
 def _check_start(trainer: Trainer) -> None:
