@@ -19,6 +19,7 @@ from gtrxl.agents import step as pure
 from gtrxl.agents.model import Acting, Model
 from gtrxl.agents.player import Player
 from gtrxl.agents.trace import Trace, record
+from gtrxl.config.files import overlay
 from gtrxl.config.names import label_of
 from gtrxl.config.schema import Config
 from gtrxl.data import History
@@ -94,7 +95,7 @@ class Agent:
             action_mask: needed where the environment gives its mask in `info`.
             key: seeds this sample and those that follow; by default they are unpredictable.
         """
-        batch = self._batch_shape(obs)
+        batch = spaces.batch_shape(self.spec.raw_observation_space, obs)
         if reward is None and "reward" in _columns(state) and not np.all(episode_start):
             raise UsageError("this agent sees earlier rewards, so predict needs reward=")
         observation = self._observation(obs, batch, episode_start, reward, action_mask, np)
@@ -218,15 +219,6 @@ class Agent:
         cache = self._model.jit(Model.prefill)(self.variables, history)
         return AgentState(history, cache, key, self._id)
 
-    def _batch_shape(self, obs: Any) -> tuple[int, ...]:
-        """() for one observation. What fits neither form is left for `conform` to explain."""
-        try:
-            parts = spaces.leaves(self.spec.raw_observation_space, obs)
-            _, leaf, x = next(part for part in parts if not spaces.is_text(part[1]))
-            return np.shape(x)[:1] if np.ndim(x) == len(leaf.shape) + 1 else ()
-        except (KeyError, IndexError, TypeError, ValueError):
-            return ()
-
     def _observation(
         self, obs: Any, batch: tuple[int, ...], episode_start: Any, reward: Any, mask: Any, xp: Any
     ) -> Observation:
@@ -274,8 +266,8 @@ def open_factory(
             "env_kwargs=.",
             stacklevel=4,
         )
-    if env_kwargs is None:
-        env_kwargs = trained.kwargs if same else {}
+    kept = trained.kwargs if same else {}
+    env_kwargs = kept if env_kwargs is None else overlay(kept, env_kwargs)
     factory = open_as(trained, env, env_kwargs)
     agent.spec.require(factory.spec)
     return factory, env_kwargs, same

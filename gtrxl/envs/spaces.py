@@ -7,11 +7,12 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
 
+from gtrxl.envs.text import TextFeatures, encode_text
 from gtrxl.errors import UsageError
 
 Leaf = Any  # a Box, Discrete, MultiDiscrete or MultiBinary
 SCALAR = (bool, int, float, np.bool_, np.integer, np.floating)
-SUPPORTED = "Box, Discrete, MultiDiscrete and MultiBinary, nested in any way in Dict and Tuple"
+SUPPORTED = "Box, Discrete, MultiDiscrete, MultiBinary and, to observe, Text, in any Dict or Tuple"
 
 
 def children(space: Space[Any]) -> list[tuple[Any, Space[Any]]] | None:
@@ -67,14 +68,37 @@ def without_text(space: Space[Any]) -> Space[Any]:
     return Dict(kept) if isinstance(space, Dict) else Tuple(part for _, part in kept)
 
 
-def as_symbols(space: Space[Any], count: int) -> Space[Any]:
-    """With each number of its integer Boxes as a choice of `count` symbols, from 0."""
+def as_read(space: Space[Any], symbols: int | None, text_features: int) -> Space[Any]:
+    """With text as so many numbers, and each number of an integer Box as one of `symbols`."""
     if (parts := children(space)) is not None:
-        made = [(key, as_symbols(part, count)) for key, part in parts]
+        made = [(key, as_read(part, symbols, text_features)) for key, part in parts]
         return Dict(made) if isinstance(space, Dict) else Tuple(part for _, part in made)
-    if isinstance(space, Box) and space.dtype is not None and space.dtype.kind in "iu":
-        return MultiDiscrete(np.full(space.shape, count)) if space.shape else Discrete(count)
+    if symbols and isinstance(space, Box) and np.dtype(space.dtype).kind in "iu":
+        return MultiDiscrete(np.full(space.shape, symbols)) if space.shape else Discrete(symbols)
+    if text_features and isinstance(space, Space) and is_text(space):
+        return TextFeatures(text_features)
     return space
+
+
+def batch_shape(space: Space[Any], value: Any) -> tuple[int, ...]:
+    """() for one observation. What fits neither form is left for `conform` to explain."""
+    try:
+        _, leaf, x = next(part for part in leaves(space, value) if not is_text(part[1]))
+        shape = np.shape(_text_as_numbers(leaf, x))
+    except (KeyError, IndexError, TypeError, ValueError):
+        return ()
+    return shape[:1] if len(shape) == len(leaf.shape) + 1 else ()
+
+
+def _text_as_numbers(leaf: Leaf, value: Any) -> Any:
+    """A text or a batch of them, where the leaf is one. Anything else stays as it is."""
+    if isinstance(leaf, TextFeatures):
+        if isinstance(value, str):
+            return encode_text(value, *leaf.shape)
+        listed = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim)
+        if listed and all(isinstance(text, str) for text in value):
+            return [encode_text(text, *leaf.shape) for text in value]
+    return value
 
 
 def array_dtype(leaf: Leaf) -> np.dtype[Any]:
@@ -131,10 +155,11 @@ def saturated(value: Any, dtype: np.dtype[Any]) -> np.ndarray:
 def conform(
     space: Any, value: Any, batch: tuple[int, ...] = (), xp: Any = np, path: str = "the observation"
 ) -> Any:
-    """A copy of `value` as arrays of `xp`, without its text. A wrong shape is an error."""
+    """A copy of `value` as arrays of `xp`. A wrong shape is an error."""
     if (parts := children(space)) is None:
-        if (array := as_array(value, xp)) is None:
-            raise UsageError(f"{path} is {value!r:.80}, but its space is {space}")
+        if (array := as_array(_text_as_numbers(space, value), xp)) is None:
+            expected = "Text" if isinstance(space, TextFeatures) else space
+            raise UsageError(f"{path} is {value!r:.80}, but its space is {expected}")
         if array.shape != batch + space.shape:
             raise UsageError(f"{path} has shape {array.shape}, expected {batch + space.shape}")
         dtype = array_dtype(space)
@@ -178,10 +203,15 @@ def to_json(space: Space[Any], path: str) -> dict[str, Any]:
         kind = f"{type(space).__module__}.{type(space).__name__}"
         raise UsageError(f"{path} is a {kind}, but must be one of gymnasium.spaces")
     if (parts := children(space)) is not None:
+        keys = [key for key, _ in parts]
+        if not any(all(isinstance(key, kind) for key in keys) for kind in (str, int)):
+            raise UsageError(f"{path} has the keys {keys}: make them all text, or all Python ints")
         described = [[key, to_json(part, f"{path}[{key!r}]")] for key, part in parts]
         return {"type": "Dict" if isinstance(space, Dict) else "Tuple", "spaces": described}
     if is_text(space):
         return {"type": "Text"}
+    if isinstance(space, TextFeatures):
+        return {"type": "Text", "features": space.shape[0]}
     if isinstance(space, Box):
         low, high = _bound_to_json(space.low), _bound_to_json(space.high)
         shape, dtype = list(space.shape), str(space.dtype)
@@ -204,7 +234,7 @@ def from_json(data: Mapping[str, Any]) -> Space[Any]:
         case "Tuple":
             return Tuple(from_json(part) for _, part in data["spaces"])
         case "Text":
-            return Text(1)
+            return TextFeatures(data["features"]) if "features" in data else Text(1)
         case "Box":
             shape, dtype = tuple(data["shape"]), data["dtype"]
             low, high = (np.full(shape, np.array(data[k], dtype)) for k in ("low", "high"))

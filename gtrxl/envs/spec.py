@@ -27,17 +27,21 @@ class Spec:
 
     @classmethod
     def of(
-        cls, env: Any, info: Mapping[str, Any], mask_key: str | None, symbols: int | None = None
+        cls,
+        env: Any,
+        info: Mapping[str, Any],
+        mask_key: str | None,
+        symbols: int | None = None,
+        text_features: int = 128,
     ) -> Self:
         """From an environment and the `info` of its reset."""
         for name in ("observation_space", "action_space"):
             if not hasattr(env, name):
                 raise UsageError(f"the environment has no {name}")
-        observation, action = env.observation_space, env.action_space
-        if symbols is not None:
-            observation = spaces.as_symbols(observation, symbols)
-            if observation == env.observation_space:
-                raise UsageError("env.num_symbols is set, but no observation is a Box of integers")
+        observation = spaces.as_read(env.observation_space, symbols, text_features)
+        action = env.action_space
+        if symbols and observation == spaces.as_read(env.observation_space, None, text_features):
+            raise UsageError("env.num_symbols is set, but no observation is a Box of integers")
         data = {
             "observation": spaces.to_json(observation, "the observation space"),
             "action": spaces.to_json(action, "the action space"),
@@ -59,7 +63,7 @@ class Spec:
 
     @cached_property
     def observation_space(self) -> Space[Any]:
-        """As the network gets it: without text."""
+        """As the network gets it: text is a Box, or with no features is left out."""
         return spaces.without_text(self.raw_observation_space)
 
     @cached_property
