@@ -9,7 +9,7 @@ from pathlib import Path
 import gtrxl
 
 ROOT = Path(gtrxl.__file__).parent
-PLAIN = {"compiled", "console", "errors", "machine", "masks", "options", "signals"}
+PLAIN = {"compiled", "console", "errors", "formats", "machine", "masks", "options", "signals"}
 MAY_IMPORT = {
     "config": set(),
     "nn": set(),

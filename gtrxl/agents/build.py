@@ -9,17 +9,19 @@ from typing import Any, cast
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
+from gymnasium.spaces import Box
 
-from gtrxl.agents.inputs import Encoder, ObsNormalizer
+from gtrxl.agents.inputs import Encoder, Normalizer
 from gtrxl.agents.model import Model
 from gtrxl.agents.network import Network
 from gtrxl.agents.shortcut import Shortcut
 from gtrxl.config.names import find_part
-from gtrxl.config.network import CORE_KEYS, EncoderConfig
+from gtrxl.config.network import CORE_KEYS, EncoderConfig, InputsConfig
 from gtrxl.config.parts import make_part
 from gtrxl.config.schema import Config
 from gtrxl.data import View
-from gtrxl.envs import Spec
+from gtrxl.envs import Spec, spaces
 from gtrxl.errors import UsageError
 from gtrxl.nn import CNN, GRU, LRU, LSTM, MLP, Core, GTrXL, Memoryless, PolicyHead, ValueHead
 
@@ -42,7 +44,7 @@ def build_network(
     config: Config, spec: Spec, *, encoder: nn.Module | None = None, core: Core | None = None
 ) -> Network:
     """The network that `config` describes, with your own `encoder` or `core` if given."""
-    seen, heads, implementation = config.inputs, config.actor_critic, config.core.implementation
+    seen, heads = config.inputs, config.actor_critic
     views = {"obs": View("obs", range(1 - seen.frame_stack, 1))}
     if seen.prev_actions:
         views["prev_actions"] = View("action", range(-seen.prev_actions, 0))
@@ -53,7 +55,7 @@ def build_network(
     if seen.counts and spec.choices:
         views["counted_actions"] = View("action", range(-seen.counts, 0))
         views["counted_rewards"] = View("reward", range(-seen.counts, 0))
-    shortcut = spec.choices and (seen.counts or heads.max_skip_weights)
+    shortcut = Shortcut(spec, heads.max_skip_weights, heads.skip_around_encoder)
     encoder, core = encoder or build_encoder(config, spec), core or build_core(config)
     return Network(
         encoder=encoder,
@@ -65,18 +67,31 @@ def build_network(
             heads.free_log_std,
             heads.log_std_init,
             heads.log_std_bounds,
-            implementation=implementation,
             combined=math.prod(spec.choices) <= heads.max_combinations,
         ),
-        value=ValueHead(
-            MLP(heads.hidden_dims, **_layers(config, heads)), implementation=implementation
-        ),
+        value=ValueHead(MLP(heads.hidden_dims, **_layers(config, heads))),
         views=tuple(views.items()),
-        normalizer=ObsNormalizer(spec) if seen.normalize_obs else None,
+        normalizer=build_normalizer(seen, spec, isinstance(encoder, Encoder)),
         critic_encoder=None if heads.shared else _twin(encoder),
         critic_core=None if heads.shared else _twin(core),
-        shortcut=Shortcut(spec, heads.max_skip_weights) if shortcut else None,
+        shortcut=shortcut if spec.choices and (seen.counts or heads.max_skip_weights) else None,
     )
+
+
+def build_normalizer(seen: InputsConfig, spec: Spec, usual_encoder: bool) -> Normalizer | None:
+    def is_measurement(leaf: spaces.Leaf) -> bool:
+        """Another encoder may well use whole numbers as indices, so it gets them as they are."""
+        if type(leaf) is not Box or leaf.dtype == np.uint8:
+            return False
+        return usual_encoder or np.issubdtype(leaf.dtype, np.floating)
+
+    leaves = tuple(
+        i
+        for i, (_, leaf, _) in enumerate(spaces.leaves(spec.observation_space))
+        if (is_measurement(leaf) if seen.normalize_obs == "auto" else seen.normalize_obs)
+    )
+    rewards = seen.normalize_prev_rewards and seen.prev_rewards > 0
+    return Normalizer(spec, leaves, rewards) if leaves or rewards else None
 
 
 def build_encoder(config: Config, spec: Spec) -> nn.Module:
@@ -101,6 +116,7 @@ def build_core(config: Config) -> Core:
         raise UsageError(f"core.kind is {core.kind}, which is not a subclass of gtrxl.nn.Core")
     keys, takes = CORE_KEYS.get(core.kind, CORE_KEYS["gtrxl"]), dataclasses.fields(kind)
     given = core.model_dump(include={"implementation", "embed_dim"})  # read elsewhere too
+    given |= {"gate_bias": None} if "gate_bias" in core.ignored() else {}
     given |= {
         f.name: find_part(f"core.{f.name}", getattr(core, f.name))
         for f in takes
@@ -113,7 +129,6 @@ def build_core(config: Config) -> Core:
 def _layers(config: Config, section: Any) -> dict[str, Any]:
     return section.model_dump(include={"activation", "use_bias", "norm"}) | {
         "dtype": jnp.dtype(config.core.dtype),
-        "implementation": config.core.implementation,
     }
 
 

@@ -43,7 +43,7 @@ def evaluate(
     """Play `num_episodes` of an id, a factory or a JAX environment.
 
     Args:
-        env_kwargs: replaces the config's `env.kwargs`, which apply if `env` is the training one.
+        env_kwargs: laid over the config's `env.kwargs` if `env` is the training one; `{}` clears.
         max_steps: an episode is cut off here, with a warning.
         memory_length: another window, with the same weights.
         video: a .gif or .mp4 file for the first episode.

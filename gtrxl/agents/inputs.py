@@ -13,7 +13,6 @@ from gtrxl.envs import Spec, spaces
 from gtrxl.envs.encoding import action_numbers, as_numbers
 from gtrxl.masks import blank_out
 from gtrxl.nn import CNN, MLP
-from gtrxl.nn.kernels import dense
 from gtrxl.nn.norms import Standardize
 from gtrxl.nn.positions import sinusoids
 
@@ -47,10 +46,18 @@ def as_image(leaf: spaces.Leaf, x: Array) -> Array:
     return x.reshape(*x.shape[:4], -1)
 
 
-class ObsNormalizer(nn.Module):
-    """Turns each leaf of the "obs" view into standardised floats; choices are first one-hot."""
+class Normalizer(nn.Module):
+    """Standardises inputs by their running statistics.
+
+    Attributes:
+        leaves: the places, among the observation's leaves, of those to standardise. A choice
+            becomes a one-hot vector first.
+        rewards: whether to standardise the view "prev_rewards".
+    """
 
     spec: Spec
+    leaves: tuple[int, ...]
+    rewards: bool
 
     @nn.compact
     def __call__(self, inputs: Inputs, valid: Array | None, train: bool) -> Inputs:
@@ -59,11 +66,17 @@ class ObsNormalizer(nn.Module):
 
         def standardized(leaf: spaces.Leaf) -> Array:
             i, (_, _, x) = next(parts)
+            if i not in self.leaves:
+                return x
             x = Standardize(name=f"leaf_{i}")(as_numbers(leaf, x), valid, train)
             return blank_out(obs.real, x)
 
-        values = spaces.build(self.spec.observation_space, standardized)
-        return inputs | {"obs": Window(values, obs.real)}
+        changed = {"obs": Window(spaces.build(self.spec.observation_space, standardized), obs.real)}
+        if self.rewards and "prev_rewards" in inputs:
+            rewards, real = inputs["prev_rewards"]
+            rewards = Standardize(name="rewards")(rewards, valid, train)
+            changed["prev_rewards"] = Window(blank_out(real, rewards), real)
+        return inputs | changed
 
 
 class Encoder(nn.Module):
@@ -95,9 +108,7 @@ class Encoder(nn.Module):
             add(rewards, rewards.values)
         if vectors:
             features.append(self.mlp(jnp.concatenate(vectors, axis=-1), valid, train))
-        project = dense(self.mlp.implementation)(
-            self.embed_dim, self.mlp.use_bias, self.dtype, name="project"
-        )
+        project = nn.Dense(self.embed_dim, self.mlp.use_bias, self.dtype, name="project")
         encoded = project(jnp.concatenate(features, axis=-1)).astype(jnp.float32)
         if clock := inputs.get("clock"):
             encoded += sinusoids(clock.values, self.embed_dim)

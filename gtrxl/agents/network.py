@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax
 from jax import Array
 
-from gtrxl.agents.inputs import Inputs
+from gtrxl.agents.inputs import Encoder, Inputs, Normalizer
 from gtrxl.data import View
 from gtrxl.masks import PyTree
 from gtrxl.nn import Core, Joint
@@ -24,8 +24,8 @@ class Network(Core):
             "position", the step's place in its episode.
         normalizer: `(inputs, valid, train)` to inputs, before the encoder.
         critic_encoder, critic_core: the critic's own; without either, it shares the actor's.
-        shortcut: `(policy.discrete, y, inputs)` to a new `Categorical`. It gets the inputs as
-            they were before the normalizer.
+        shortcut: `(policy.discrete, y, inputs, seen)` to a new `Categorical`. It gets the inputs
+            as they were before the normalizer, and whether the core is sure to see them all.
     """
 
     encoder: nn.Module
@@ -96,7 +96,9 @@ class Network(Core):
     ) -> tuple[Joint, Array]:
         policy = self.policy(ys[0], valid, train)
         if self.shortcut is not None:
-            policy = policy.replace(discrete=self.shortcut(policy.discrete, ys[0], inputs))
+            usual = type(self) is Network and type(self.encoder) is Encoder
+            seen = usual and isinstance(self.normalizer, Normalizer | None)
+            policy = policy.replace(discrete=self.shortcut(policy.discrete, ys[0], inputs, seen))
         return policy, self.value(ys[-1], valid, train)
 
     def _encode(self, inputs: Inputs, valid: Array | None, train: bool) -> list[Array]:

@@ -25,14 +25,16 @@ class Shortcut(nn.Module):
     so a lesson such as "never twice" is learned once.
 
     If it takes at most `max_skip_weights`: a linear map of those counts, and of the observation's
-    discrete parts.
+    discrete parts. It reads those only if the encoder is `seen` to read them all too, or with
+    `around_encoder`.
     """
 
     spec: Spec
     max_skip_weights: int = 0
+    around_encoder: bool = False
 
     @nn.compact
-    def __call__(self, policy: Categorical, y: Array, inputs: Inputs) -> Categorical:
+    def __call__(self, policy: Categorical, y: Array, inputs: Inputs, seen: bool) -> Categorical:
         logits, facts = policy.logits, list[Array]()
         if "counted_actions" in inputs:
             n, paid = tally(self.spec, policy, inputs["counted_actions"], inputs["counted_rewards"])
@@ -41,7 +43,7 @@ class Shortcut(nn.Module):
             logits += jnp.einsum("fbtco,btf->btco", terms, weights)
             facts += [paid / (1 + n), n / (1 + n)]
         for _, leaf, x in spaces.leaves(self.spec.observation_space, inputs["obs"].values):
-            if not isinstance(leaf, Box):
+            if (seen or self.around_encoder) and not isinstance(leaf, Box):
                 facts.append(as_numbers(leaf, x[:, :, -1]))
         shape = (sum(x[0, 0].size for x in facts), logits[0, 0].size)
         if 0 < shape[0] * shape[1] <= self.max_skip_weights:

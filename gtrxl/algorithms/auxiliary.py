@@ -32,19 +32,28 @@ class RewardLoss(nn.Module):
 
 
 class NextObsLoss(nn.Module):
-    """Predict the next observation from the action: half the mean squared error of its numbers."""
+    """Predict the next observation from the action: half the mean squared error of its numbers.
+
+    With `symlog`, a Box's x is predicted as sign(x) log(1 + |x|), so that large ones cannot swamp
+    the other losses.
+    """
 
     spec: Spec
     hidden_dim: int = 64
+    symlog: bool = True
     views = (("action", View("action")), ("next", View("obs", 1)))
 
     @nn.compact
     def __call__(self, y: Array, inputs: dict[str, Window]) -> Array:
         leaves = spaces.leaves(self.spec.observation_space, inputs["next"].values)
-        target = _joined([as_numbers(leaf, x) for _, leaf, x in leaves], y)
+        target = _joined([self._target(leaf, x) for _, leaf, x in leaves], y)
         known = jnp.concatenate([y, *_action(self.spec, inputs["action"])], axis=-1)
         predicted = nn.Dense(target.shape[-1])(nn.relu(nn.Dense(self.hidden_dim)(known)))
         return 0.5 * ((predicted - target) ** 2).mean(-1)
+
+    def _target(self, leaf: spaces.Leaf, x: Array) -> Array:
+        x = as_numbers(leaf, x)
+        return jnp.sign(x) * jnp.log1p(abs(x)) if self.symlog and isinstance(leaf, Box) else x
 
 
 def _action(spec: Spec, action: Window) -> tuple[Array, Array]:

@@ -4,6 +4,7 @@ import json
 import re
 import tomllib
 from collections.abc import Hashable, Iterator, Mapping
+from itertools import accumulate
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,12 @@ import yaml
 
 from gtrxl.config.names import name_of
 from gtrxl.errors import UsageError
+from gtrxl.formats.runs import upgraded_config
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16
 MAX_VALUES = 100_000  # counted with YAML's aliases expanded
+MAX_CHARACTERS = 2**24  # likewise, with each value under its whole dotted key
 KWARGS = re.compile(r"[._-]kwargs\.")  # what follows it in a key is someone else's name
 OPEN_TABLE = re.compile(r".*[._]kwargs|aux(\.\w+)?")  # whose being empty says something
 
@@ -23,7 +26,7 @@ OPEN_TABLE = re.compile(r".*[._]kwargs|aux(\.\w+)?")  # whose being empty says s
 def read_file(path: str | PathLike[str], max_bytes: int = MAX_BYTES) -> dict[str, Any]:
     """The table in a TOML, YAML or JSON file."""
     path = Path(path)
-    parse: dict[str, Any] = {".toml": tomllib.loads, ".yaml": _yaml, ".yml": _yaml, ".json": _json}
+    parse: dict[str, Any] = {".toml": _toml, ".yaml": _yaml, ".yml": _yaml, ".json": _json}
     try:
         if path.suffix.lower() not in parse:
             raise UsageError("the name must end in .toml, .yaml, .yml or .json")
@@ -41,7 +44,7 @@ def read_file(path: str | PathLike[str], max_bytes: int = MAX_BYTES) -> dict[str
         raise UsageError(f"cannot read {path}: {error}") from None
     if not isinstance(table, dict | None):
         raise UsageError(f"{path} must hold a table of settings, not a {type(table).__name__}")
-    return table or {}
+    return upgraded_config(table or {})
 
 
 def parse_value(text: str) -> Any:
@@ -56,7 +59,7 @@ def parse_value(text: str) -> Any:
 def flatten(table: Mapping[str, Any]) -> dict[str, Any]:
     """Nested or dotted keys as dotted keys, in lower case and with underscores for hyphens.
 
-    Names under `kwargs` are someone else's, so they and their values stay as they are.
+    Names under `kwargs` are someone else's, so they stay as they are.
     """
     check_extent(table)
     return _unique(_walk(table, ""))
@@ -67,17 +70,34 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
 
     The `kwargs` of a part go if `changes` empties them, or names another part.
     """
-    gone = [f"{key}." for key in changes if OPEN_TABLE.fullmatch(key)]
+    gone = {key for key in changes if OPEN_TABLE.fullmatch(key) or KWARGS.search(key)}
     for key, value in changes.items():
         if not (kwargs := _kwargs_of(key)):
             continue
         unset = key.split(".")[1] if key.startswith("aux.") else None  # what a kind stands for then
         if _spelled(base.get(key) or unset) not in (None, _spelled(value or unset)):
-            gone.append(f"{kwargs}.")
+            gone.add(kwargs)
             if key == "env.id" and not base.get("eval.env.id"):  # they are changes to env.kwargs
-                gone.append("eval.env.kwargs.")
-    kept = {key: value for key, value in base.items() if not f"{key}.".startswith(tuple(gone))}
+                gone.add("eval.env.kwargs")
+    tables = {table for key in changes for table in _path_to(key)}
+    kept = {
+        key: value
+        for key, value in base.items()
+        if gone.isdisjoint(_path_to(key)) and (key not in tables or isinstance(value, Mapping))
+    }
     return kept | dict(changes)
+
+
+def overlay(base: Any, changes: Any) -> Any:
+    """Nested arguments, laid over others as `merge` lays them: key by key, and `{}` clears."""
+    if not (isinstance(base, Mapping) and isinstance(changes, Mapping) and changes):
+        return changes
+    return {**base, **{key: overlay(base.get(key), value) for key, value in changes.items()}}
+
+
+def _path_to(key: str) -> Iterator[str]:
+    """a, a.b and a.b.c, for a.b.c."""
+    return accumulate(key.split("."), "{}.{}".format)
 
 
 def _kwargs_of(key: str) -> str | None:
@@ -100,28 +120,39 @@ def _walk(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
         ours = found.end() if (found := KWARGS.search(key)) else len(key)
         key = key[:ours].lower().replace("-", "_") + key[ours:]
         key += ".id" if key == "eval.env" and isinstance(value, str) else ""
-        if isinstance(value, Mapping) and not found and (value or not OPEN_TABLE.fullmatch(key)):
+        if not isinstance(value, Mapping):
+            yield key, value
+        elif _can_be_dotted(value) if found else value or not OPEN_TABLE.fullmatch(key):
             yield from _walk(value, f"{key}.")
         else:
             yield key, value
 
 
+def _can_be_dotted(table: Mapping[Any, Any]) -> bool:
+    return bool(table) and all(isinstance(k, str) and re.fullmatch(r"[^.\s]+", k) for k in table)
+
+
 _TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels"
+_TOO_MANY = f"it holds more than the limit of {MAX_VALUES:,} values"
 
 
 def check_extent(value: Any) -> None:
-    """Refuse what is too deep or too large to be a config, without recursing into it."""
-    level, seen = [value], 0
-    for _ in range(MAX_DEPTH + 1):
-        children: list[Any] = []
-        for item in level:
-            if isinstance(item, Mapping | list | tuple):
-                children.extend(item.values() if isinstance(item, Mapping) else item)
-                if (seen := seen + len(item)) > MAX_VALUES:
-                    raise UsageError(f"it holds more than the limit of {MAX_VALUES:,} values")
-        if not (level := children):
-            return
-    raise UsageError(_TOO_DEEP)
+    """Refuse what is too deep or too large to be a config. A dot in a key is a level."""
+    waiting, values, characters = [(value, 0, 0)], 0, 0
+    while waiting:
+        item, depth, key_length = waiting.pop()
+        if depth > MAX_DEPTH:
+            raise UsageError(_TOO_DEEP)
+        characters += key_length + (len(item) if isinstance(item, str | bytes) else 0)
+        if characters > MAX_CHARACTERS:
+            raise UsageError(f"it stands for more than the limit of {MAX_CHARACTERS:,} characters")
+        if not isinstance(item, Mapping | list | tuple):
+            continue
+        if (values := values + len(item)) > MAX_VALUES:
+            raise UsageError(_TOO_MANY)
+        for key, inner in item.items() if isinstance(item, Mapping) else enumerate(item):
+            name = str(key)
+            waiting.append((inner, depth + 1 + name.count("."), key_length + len(name)))
 
 
 def _unique(pairs: Any) -> dict[Any, Any]:
@@ -141,6 +172,13 @@ def _decode(raw: bytes) -> str:
     return re.sub(r"\r\n?", "\n", text)
 
 
+def _toml(text: str) -> Any:
+    name = r"""[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+'"""
+    if re.search(rf"(?:\.[ \t]*+(?:{name})[ \t]*+){{64}}", text):  # tomllib is quadratic in it
+        raise UsageError(_TOO_DEEP)
+    return tomllib.loads(text)
+
+
 def _json(text: str) -> Any:
     return json.loads(text, object_pairs_hook=_unique)
 
@@ -154,7 +192,7 @@ class _Loader(yaml.SafeLoader):
             node.checked = True  # type: ignore[attr-defined]
         super().flatten_mapping(node)
         if len(node.value) > MAX_VALUES:
-            raise UsageError(f"it holds more than the limit of {MAX_VALUES:,} values")
+            raise UsageError(_TOO_MANY)
 
     def fetch_flow_collection_start(self, token: Any) -> None:
         if self.flow_level > MAX_DEPTH:  # the scanner is quadratic in the depth

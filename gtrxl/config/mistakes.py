@@ -4,8 +4,7 @@ from difflib import SequenceMatcher
 
 from pydantic import ValidationError
 
-from gtrxl.errors import UsageError
-
+MAX_MISTAKES = 50  # that one error lists
 FOREIGN_KEYS = {
     "RLlib": {
         "use_attention": "core.kind",
@@ -60,6 +59,7 @@ FOREIGN_KEYS = {
 
 def unknown_key(key: str, known: list[str]) -> str:
     """Guesses only where the name is a slip of the keyboard, or in the wrong section."""
+    key = key[:200]
     for name in key.split("."):
         for library, keys in FOREIGN_KEYS.items():
             if name in keys:
@@ -74,10 +74,10 @@ def unknown_key(key: str, known: list[str]) -> str:
     return f"unknown setting {key}. `gtrxl train --help` lists them all."
 
 
-def explain(error: ValidationError) -> UsageError:
+def explain(error: ValidationError) -> list[str]:
     """One line for each bad value: its key, and what is allowed."""
     lines = []
-    for problem in error.errors():
+    for problem in error.errors()[:MAX_MISTAKES]:
         message = (
             problem["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
         )
@@ -85,5 +85,5 @@ def explain(error: ValidationError) -> UsageError:
             lines.append(message)  # a rule over several keys names them itself
         else:
             key = ".".join(str(part) for part in problem["loc"][:3] if "<" not in str(part))
-            lines.append(f"{key} is {problem['input']!r}: {message.replace('tuple', 'list')}")
-    return UsageError("\n".join(lines))
+            lines.append(f"{key} is {problem['input']!r:.200}: {message.replace('tuple', 'list')}")
+    return lines

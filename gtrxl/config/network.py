@@ -5,33 +5,36 @@ from typing import Annotated, Literal, Self, get_args
 from pydantic import Field, model_validator
 
 from gtrxl import options
-from gtrxl.config.section import Count, Kwargs, Positive, Section, Size, part
+from gtrxl.config.section import Count, Kwargs, Positive, Section, Size, SwitchOrAuto, part
 from gtrxl.options import Activation, Norm
 
 # The keys of `core` that each built-in kind reads.
-RECURRENT_KEYS = ("embed_dim", "num_layers", "dtype", "implementation")
+RECURRENT_KEYS = ("embed_dim", "num_layers", "dtype")
 CORE_KEYS = {
     "gtrxl": (
         *RECURRENT_KEYS,
         *("num_heads", "memory_length", "head_dim", "mlp_dim", "gate", "gate_bias"),
         *("norm_position", "position", "attention_scale", "remat", "num_kv_heads"),
+        "implementation",
     ),
     "lstm": RECURRENT_KEYS,
     "gru": RECURRENT_KEYS,
     "lru": RECURRENT_KEYS,
-    "none": ("embed_dim", "dtype", "implementation"),
+    "none": ("embed_dim", "dtype"),
 }
 
 
 class InputsConfig(Section):
     prev_actions: Count = 0
-    """Earlier actions that the network sees."""
+    """Earlier actions that the network sees; with env.episodes_per_task, by default 1."""
     prev_rewards: Count = 0
-    """Earlier rewards that the network sees."""
+    """Earlier rewards that the network sees; with env.episodes_per_task, by default 1."""
     frame_stack: Size = 1
     """Observations that the network sees, counting the current one."""
-    normalize_obs: bool = False
-    """Standardise each number of the observation, one-hot or not, by its running statistics."""
+    normalize_obs: SwitchOrAuto = "auto"
+    """Standardise by running statistics: auto does each Box but for bytes; true, choices too."""
+    normalize_prev_rewards: bool = True
+    """Standardise the earlier rewards that the network sees, by their running statistics."""
     clock: bool = False
     """Add sinusoids of the step's place in its episode to the core's input."""
     counts: Count = 0
@@ -101,7 +104,7 @@ class CoreConfig(Section):
     remat: bool = False
     """Recompute each layer in the backward pass, to save memory."""
     implementation: options.Implementation = "auto"
-    """Of the whole network: the fastest code that is equal, or ordinary JAX."""
+    """Of attention: the fast kernels, or the definition as it is written."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -148,6 +151,8 @@ class ActorCriticConfig(Section):
     """Make several discrete choices as one, if they have at most this many combinations."""
     max_skip_weights: Count = 0
     """Map counts and discrete observations straight to the logits, if this many weights do."""
+    skip_around_encoder: bool = False
+    """Let that map read the observation even where an encoder of your own might hide it."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -32,13 +32,14 @@ def make_part(
         if name in takes:
             arguments.setdefault(name, value)
             own = inspect.getattr_static(kind, name, takes[name].default)  # even if not annotated
-            if value == default and name not in given and _differs(own, value):
+            ours = getattr(kind, "__module__", "").startswith("gtrxl.")
+            if value == default and name not in given and not ours and _differs(own, value):
                 warnings.warn(
                     f"{label} has a default {name} of {own!r}, but gets {key}, which is "
                     f"{value!r}. To choose, set {key} or {where}.{name}.",
                     stacklevel=2,
                 )
-        elif value != default and name not in context:
+        elif value != default and key in config.given and name not in context:
             warnings.warn(f"{key} is set, but {label} does not read it", stacklevel=2)
     try:
         return kind(**arguments | given)

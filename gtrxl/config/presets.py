@@ -14,7 +14,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "core": {"num_layers": 1, "num_heads": 2, "memory_length": 320, "gate": "output"}
         | {"norm_position": "post", "position": "anchored", "attention_scale": 0.3},
         "actor_critic": {"max_combinations": 256, "max_skip_weights": 250_000},
-        "ppo": {"learning_rate": 8e-3, "update_epochs": 2, "num_minibatches": 8, "kl_coef": 0.0}
+        "ppo": {"learning_rate": 2e-3, "update_epochs": 2, "num_minibatches": 8, "kl_coef": 0.0}
         | {"ent_coef": [0.04, 0.0], "barrier_coef": 0.003}
         | {"gae_lambda": 0.95, "adaptive_gae": True},
         "optimizer": {"kind": "muon"},

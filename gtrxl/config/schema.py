@@ -16,6 +16,8 @@ from gtrxl.config.presets import expand
 from gtrxl.config.section import Count, Kwargs, Section, Size, SizeOrAuto, nest, part
 from gtrxl.errors import UsageError
 
+FEEDBACK = ("prev_actions", "prev_rewards")
+
 
 def as_checkpoint_name(value: Any) -> int | str:
     name = str(value).strip().lower().removesuffix(".0")
@@ -35,6 +37,8 @@ class EnvConfig(Section):
     """Where the action mask is, in a Dict observation or in info."""
     num_symbols: Size | None = None
     """Read each number of an integer Box as one of this many symbols, one-hot; 11 for MiniGrid."""
+    text_features: Count = 128
+    """How many numbers stand for each text in the observation; 0 leaves text out."""
     async_workers: bool = False
     """Step each gymnasium environment in a spawned process of its own."""
     episodes_per_task: Size = 1
@@ -115,6 +119,7 @@ class Config(Section):
     optimizer: OptimizerConfig = OptimizerConfig()
     aux: dict[str, AuxConfig] = Field(default={})
     eval: EvalConfig = EvalConfig()
+    _given: frozenset[str] | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -128,12 +133,32 @@ class Config(Section):
         return self
 
     @classmethod
-    def from_dict(cls, settings: Mapping[str, Any]) -> Self:
-        """From nested keys, dotted keys or a mix. They override those of a "preset"."""
+    def from_dict(cls, settings: Mapping[str, Any], *, beneath: Mapping[str, Any] = {}) -> Self:
+        """From nested keys, dotted keys or a mix. They override those of a "preset".
+
+        `beneath` holds settings that take the place of the defaults.
+        """
+        return cls._laid_over(flatten(beneath), frozenset(), settings)
+
+    @classmethod
+    def _laid_over(
+        cls, base: dict[str, Any], given: frozenset[str], settings: Mapping[str, Any]
+    ) -> Self:
+        changes = flatten(settings)
+        nested, mistakes = nest(cls, merge(base, expand(changes)))
         try:
-            return cls.model_validate(nest(cls, expand(flatten(settings))))
+            config = cls.model_validate(nested)
         except ValidationError as error:
-            raise explain(error) from None
+            mistakes += explain(error)
+        if mistakes:
+            raise UsageError("\n".join(mistakes))
+        config._given = given.union(changes) - {"preset"}
+        if config.env.episodes_per_task == 1:
+            return config
+        # An agent can adapt to a task only if it sees what it did, and what that paid.
+        unset = [key for key in FEEDBACK if f"inputs.{key}" not in config.given]
+        shown = {key: getattr(config.inputs, key) or 1 for key in unset}
+        return config.model_copy(update={"inputs": config.inputs.model_copy(update=shown)})
 
     @classmethod
     def from_file(cls, path: str | PathLike[str]) -> Self:
@@ -146,7 +171,14 @@ class Config(Section):
 
     def updated(self, settings: Mapping[str, Any]) -> Self:
         """A copy with some settings changed."""
-        return self.from_dict(merge(flatten(self.to_dict()), expand(flatten(settings))))
+        return self._laid_over(flatten(self.to_dict()), self.given, settings)
+
+    @property
+    def given(self) -> frozenset[str]:
+        """The dotted keys that were set, rather than left to a default or a preset."""
+        if self._given is None:
+            return frozenset(flatten(self.model_dump(exclude_unset=True)))
+        return self._given
 
     def imports(self) -> dict[str, str]:
         """The settings that are a `package.module:Name`, whose code a run imports."""
@@ -170,7 +202,9 @@ class Config(Section):
     def effective(self) -> Self:
         """A copy in which the keys that it ignores have their defaults."""
         default = flatten(Config().to_dict())
-        return self.updated({key: default[key] for key in self.ignored()})
+        config = self.updated({key: default[key] for key in self.ignored()})
+        config._given = self.given
+        return config
 
     @property
     def batch_size(self) -> int:
@@ -180,6 +214,9 @@ class Config(Section):
     @property
     def num_updates(self) -> int:
         return max(1, self.total_timesteps // self.batch_size)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Config) and vars(self) == vars(other)
 
     def __hash__(self) -> int:
         return hash((self.seed, self.rollout, self.encoder, self.ppo))

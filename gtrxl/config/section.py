@@ -14,13 +14,14 @@ from pydantic import (
     Field,
     JsonValue,
     Tag,
+    TypeAdapter,
     ValidationInfo,
     field_validator,
 )
 from pydantic.fields import FieldInfo
 
 from gtrxl.config.files import KWARGS
-from gtrxl.config.mistakes import unknown_key
+from gtrxl.config.mistakes import MAX_MISTAKES, unknown_key
 from gtrxl.config.names import name_of
 from gtrxl.errors import UsageError
 
@@ -47,6 +48,17 @@ ScheduledWeight = Annotated[
 ScheduledPositive = Annotated[
     Annotated[Positive, _ONE] | Annotated[tuple[Positive, Positive], _PAIR], _EITHER
 ]
+
+
+def _switch_or_auto(value: Any) -> Any:
+    if (word := str(value).strip().lower()) == "auto":
+        return word
+    with suppress(ValueError):
+        return TypeAdapter(bool).validate_python(value)
+    raise ValueError("expected true, false or auto")
+
+
+SwitchOrAuto = Annotated[bool | Literal["auto"], BeforeValidator(_switch_or_auto)]
 
 
 def part(*built_in: str) -> BeforeValidator:
@@ -89,7 +101,7 @@ class Section(BaseModel):
             return None
         if get_origin(annotation) is tuple and isinstance(value, str):
             return [value]
-        if isinstance(value, bool) and annotation is not bool:
+        if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
             raise ValueError("expected a value other than true or false")
         if isinstance(value, str) and annotation not in (bool, str, str | None):
             with suppress(ValueError):
@@ -116,32 +128,38 @@ def setting_of(key: str) -> str:
     return key[: found.end() - 1] if (found := KWARGS.search(key)) else key
 
 
-def nest(model: type[BaseModel], dotted: Mapping[str, Any]) -> dict[str, Any]:
-    """Dotted keys as the tables that `model` takes. An unknown key is an error."""
-    known, nested = fields(model), dict[str, Any]()
+def nest(model: type[BaseModel], dotted: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Dotted keys as the tables that `model` takes, and a line for each key that is wrong."""
+    known, nested, mistakes = list(fields(model)), dict[str, Any](), list[str]()
     for key, value in dotted.items():
-        setting, path = setting_of(key), key.split(".")
-        if setting == "aux.NAME" and not isinstance(value, Mapping):
-            if str(value).lower() in ("false", "off", "no"):
-                continue
-            raise UsageError(
-                f"{key} is {value!r}: set {key}.weight to turn it on, or false for off"
-            )
-        inside = [k for k in known if k.startswith(f"{setting}.")]
-        is_table = inside or (key.endswith("kwargs") and key.count(".") == setting.count("."))
-        is_empty = is_table and (value is None or (isinstance(value, Mapping) and not value))
-        if inside and not is_empty:
-            raise UsageError(f"{key} is a section, not a setting. It holds {', '.join(inside)}")
-        if not inside and setting not in known:
-            raise UsageError(unknown_key(key, list(known)))
-        table = nested
-        for section in path if is_empty else path[:-1]:
-            table = table.setdefault(section, {})
-            if not isinstance(table, dict):
-                raise UsageError(f"{'.'.join(path[:-1])} is {table!r}: expected a table")
-        if not is_empty:
-            table[path[-1]] = _plain(key, value)
-    return nested
+        try:
+            _insert(nested, key, value, known)
+        except UsageError as error:
+            mistakes.append(str(error))
+        if len(mistakes) == MAX_MISTAKES:
+            break
+    return nested, mistakes
+
+
+def _insert(table: dict[str, Any], key: str, value: Any, known: list[str]) -> None:
+    setting, path = setting_of(key), key.split(".")
+    if setting == "aux.NAME" and not isinstance(value, Mapping):
+        if str(value).lower() in ("false", "off", "no"):
+            return
+        raise UsageError(f"{key} is {value!r}: set {key}.weight to turn it on, or false for off")
+    inside = [] if setting in known else [k for k in known if k.startswith(f"{setting}.")]
+    is_table = inside or (key.endswith("kwargs") and key.count(".") == setting.count("."))
+    is_empty = is_table and (value is None or (isinstance(value, Mapping) and not value))
+    if inside and not is_empty:
+        raise UsageError(f"{key} is a section, not a setting. It holds {', '.join(inside)}")
+    if not inside and setting not in known:
+        raise UsageError(unknown_key(key, known))
+    for section in path if is_empty else path[:-1]:
+        table = table.setdefault(section, {})
+        if not isinstance(table, dict):
+            raise UsageError(f"{'.'.join(path[:-1])} is {table!r}: expected a table")
+    if not is_empty:
+        table[path[-1]] = _plain(key, value)
 
 
 def _plain(key: str, value: Any) -> Any:

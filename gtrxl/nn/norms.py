@@ -43,9 +43,9 @@ class Moments:
         var = (1 - share) * self.var + share * new.var + share * (1 - share) * shift**2
         return Moments(self.mean + share * shift, var, count)
 
-    def standardize(self, x: Array, epsilon: float) -> Array:
-        mean, var = (jnp.broadcast_to(m, x.shape) for m in (self.mean, self.var))
-        return (x - mean) / jnp.sqrt(var + epsilon)
+    def standardize(self, x: Array, epsilon: Array | float) -> Array:
+        mean, var = (jnp.broadcast_to(m, x.shape) for m in (self.mean, self.var + epsilon))
+        return (x - mean) / jnp.sqrt(var)
 
 
 class _Running(nn.Module):
@@ -85,4 +85,7 @@ class Standardize(_Running):
     def __call__(self, x: Array, valid: Array | None = None, train: bool = False) -> Array:
         x = x.astype(jnp.float32)
         batch = Moments.of(x[:, :, -1], x.ndim - 3, valid) if train else None
-        return jnp.clip(self.running(x.shape[3:], batch, 0.0).standardize(x, 1e-8), -10, 10)
+        running = self.running(x.shape[3:], batch, 0.0)
+        # Where the numbers themselves are tiny, so is what counts as no variation.
+        epsilon = jnp.clip(1e-4 * (running.mean**2 + running.var), 1e-30, 1e-8)
+        return jnp.clip(running.standardize(x, epsilon), -10, 10)

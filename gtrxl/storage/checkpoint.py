@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 import shutil
 import warnings
 from collections.abc import Container, Mapping
@@ -14,9 +13,10 @@ import numpy as np
 import safetensors.numpy
 
 from gtrxl.errors import UsageError
+from gtrxl.formats import runs
 from gtrxl.storage.files import sync_folder, write_file
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = runs.VERSION
 KEEP = 2
 ARRAYS, MANIFEST = "state.safetensors", "checkpoint.json"
 
@@ -119,21 +119,8 @@ def _read(path: Path) -> Checkpoint:
     if _checksum(manifest, data) != checksum:
         raise Damaged("its checksum does not match")
     del manifest["format_version"]
-    checkpoint = Checkpoint(arrays=safetensors.numpy.load(data), **manifest)
-    return _from_version_1(checkpoint) if version == 1 else checkpoint
-
-
-def _from_version_1(old: Checkpoint) -> Checkpoint:
-    moves = {
-        "learner/kl_coef": "learner/algorithm/kl_coef",
-        "actor/percept/": "actor/observation/",
-        "tally/": "episodes/",
-    }
-    pattern = re.compile(f"^({'|'.join(moves)})")
-    arrays = {pattern.sub(lambda m: moves[m[0]], name): x for name, x in old.arrays.items()}
-    if "episodes/total" in arrays:
-        arrays["episodes/rounding"] = np.zeros_like(arrays["episodes/total"])
-    return old._replace(arrays=arrays, own_parts=dict.fromkeys(old.own_parts))
+    fields = manifest | {"arrays": safetensors.numpy.load(data)}
+    return Checkpoint(**runs.upgraded_checkpoint(version, fields))
 
 
 def _checksum(manifest: Mapping[str, Any], data: bytes) -> str:

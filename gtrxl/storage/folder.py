@@ -12,6 +12,7 @@ import numpy as np
 from gtrxl.config.files import read_file
 from gtrxl.config.schema import Config, as_checkpoint_name
 from gtrxl.errors import UsageError
+from gtrxl.formats import runs
 from gtrxl.storage import checkpoint
 from gtrxl.storage.checkpoint import Checkpoint
 from gtrxl.storage.files import PathLike
@@ -45,7 +46,11 @@ def read_run(
     except UsageError as error:
         raise UsageError(f"checkpoint is {which!r}: {error}") from None
     latest = checkpoint.read_latest(path / CHECKPOINTS)  # first, to refuse a newer format by name
-    config, rows = Config.from_dict(read_file(path / CONFIG, max_bytes=2**26)), read_rows(path)
+    settings = read_file(path / CONFIG, max_bytes=2**26)
+    if latest and "network" in latest.own_parts:
+        settings = runs.with_own_network(settings)
+    whole = Config.from_dict(settings).to_dict()  # so that no setting is left to a source
+    config, rows = Config.from_dict(whole), read_rows(path)
     if latest is None:
         if rows:
             raise UsageError(

@@ -1,9 +1,7 @@
 """The environments of a run: the one that it trains on, and the one that it is evaluated on."""
 
-import warnings
-
+from gtrxl.config.files import overlay
 from gtrxl.config.schema import Config
-from gtrxl.envs import spaces
 from gtrxl.envs.factory import EnvFactory, EnvLike, open_as
 from gtrxl.errors import UsageError
 
@@ -14,9 +12,6 @@ def open_both(config: Config, env: EnvLike | None, rows: int) -> tuple[EnvFactor
         raise UsageError("there is no environment: set env.id, or pass env=")
     factory = open_as(config.env, env, config.env.kwargs)
     factory.require(rows, config.env.async_workers)
-    leaves = spaces.leaves(factory.spec.raw_observation_space, path="observation")
-    if text := [name for name, leaf, _ in leaves if spaces.is_text(leaf)]:
-        warnings.warn(f"text is left out of the observation: {', '.join(text)}", stacklevel=3)
     return factory, _for_evaluation(config, env, factory)
 
 
@@ -26,9 +21,10 @@ def _for_evaluation(config: Config, env: EnvLike, training: EnvFactory) -> EnvFa
         return training
     if not config.eval.every:
         raise UsageError("eval.env is set, but eval.every is 0, so nothing would be evaluated")
-    inherited = config.env.kwargs if other.id in (None, env) else {}
+    kwargs = config.env.kwargs if other.id in (None, env) else {}
+    kwargs = overlay(kwargs, other.kwargs) if other.kwargs else kwargs
     try:
-        factory = open_as(config.env, other.id or env, inherited | other.kwargs)
+        factory = open_as(config.env, other.id or env, kwargs)
         training.spec.require(factory.spec)
     except UsageError as error:
         raise UsageError(f"eval.env: {error}") from error

@@ -47,9 +47,15 @@ class EpisodeSums(NamedTuple):
 
 
 def episode_metrics(steps: Transition, sums: EpisodeSums) -> dict[str, Array]:
-    """Means over the episodes that ended; NaN if none did. The environment's own count wins."""
+    """Means over the episodes that ended; NaN if none did. The environment's own count wins.
+
+    The running ones are means over the episodes that go on, so far.
+    """
     ended, total, length = steps.recorded or Episodes(_ends(steps), sums.total, sums.length)
+    going = ~(ended | steps.terminated | steps.truncated)[:, -1]
     return {
+        "charts/running_return": mean_where(total[:, -1], going, jnp),
+        "charts/running_length": mean_where(length[:, -1], going, jnp),
         "charts/episodic_return": mean_where(total, ended, jnp),
         "charts/episodic_length": mean_where(length, ended, jnp),
         "charts/episodes": ended.sum(),

@@ -5,18 +5,15 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from gymnasium.spaces import Box
 from jax import Array
 
 from gtrxl.agents.model import Model
 from gtrxl.config.schema import Config
-from gtrxl.envs import spaces
 from gtrxl.envs.spec import raise_faults
 from gtrxl.envs.vector import Observation
 from gtrxl.errors import DivergedError
 from gtrxl.masks import PyTree
 
-LARGE_OBSERVATION = 1e3
 CHECKED = (  # causes before their effects
     *("the policy", "the values", "the rewards", "the policy loss", "the value loss"),
     *("an auxiliary loss", "the gradient", "the parameters", "the optimiser's state"),
@@ -31,7 +28,6 @@ class Health(NamedTuple):
     faults: dict[str, Array]  # of the environment, by message
     non_finite: dict[str, Array]  # by name
     replay_error: Array
-    largest_observation: Array
 
     def then(self, latest: "Health") -> "Health":
         failed = jnp.stack(jax.tree.leaves((self.faults, self.non_finite))).any()
@@ -46,16 +42,12 @@ class Health(NamedTuple):
         """By topic."""
         exact = config.core.dtype == "float32"
         limit = 0.1 if not exact else 1e-4 if jax.default_backend() == "cpu" else 1e-2
-        found, cause = {}, "Do the core's step and __call__ agree? gtrxl.testing.check_core tells."
-        if self.largest_observation > LARGE_OBSERVATION:
-            found["observations"] = cause = (
-                f"Observations reach {self.largest_observation:.2g}, and a network seldom learns "
-                "from numbers so large: set inputs.normalize_obs."
-            )
+        found = {}
         if self.replay_error > limit:
             found["replay"] = (
                 f"losses/replay_error is {self.replay_error:.2g} in update {self.update}, above "
-                f"{limit:g}: the learner does not reproduce the actor. {cause}"
+                f"{limit:g}: the learner does not reproduce the actor. Do the core's step and "
+                "__call__ agree? gtrxl.testing.check_core tells."
             )
         return found
 
@@ -65,7 +57,7 @@ def blank_health(model: Model, observation: Observation) -> Health:
         model.spec.faults, observation.obs, observation.reward, observation.mask
     )
     no, zero = jnp.bool(False), jnp.float32(0)
-    return Health(jnp.int32(0), dict.fromkeys(faults, no), dict.fromkeys(CHECKED, no), zero, zero)
+    return Health(jnp.int32(0), dict.fromkeys(faults, no), dict.fromkeys(CHECKED, no), zero)
 
 
 def non_finite(checked: Mapping[str, PyTree]) -> dict[str, Array]:
@@ -74,12 +66,3 @@ def non_finite(checked: Mapping[str, PyTree]) -> dict[str, Array]:
         return ~jnp.isfinite(jnp.concatenate([jnp.zeros(1), *map(jnp.ravel, floats)])).all()
 
     return {name: found(checked.get(name)) for name in CHECKED}
-
-
-def largest_observation(model: Model, obs: PyTree) -> Array:
-    """Of the numbers that reach the encoder as they are."""
-    leaves = spaces.leaves(model.spec.observation_space, obs)
-    raw = [x for _, leaf, x in leaves if isinstance(leaf, Box) and x.dtype != jnp.uint8]
-    if getattr(model.network, "normalizer", None) is not None:
-        raw = []
-    return jnp.float32(jnp.stack([0, *(abs(x).max(initial=0) for x in raw)]).max())

@@ -28,13 +28,14 @@ from gtrxl.training.experience import (
     next_values,
     reward_scale,
 )
-from gtrxl.training.health import Health, largest_observation, non_finite
+from gtrxl.training.health import Health, non_finite
 from gtrxl.training.optimizers import Optimizer
 from gtrxl.training.settings import Settings
 from gtrxl.training.transfer import Frozen
 
 AUX = "aux_losses"
 RESERVED = {"episodes", "episodic_return", "episodic_length", "epochs", "learning_rate", "SPS"}
+RESERVED |= {"running_return", "running_length"}
 
 
 class Learned(NamedTuple):
@@ -78,7 +79,7 @@ class Learner:
 
     def learn(self, state: State, rollout: Rollout) -> tuple[State, dict[str, Array]]:
         old, now, model = state.learner, state.settings.at(state.update), self.model
-        observation, decision, transition = rollout.steps
+        _, decision, transition = rollout.steps
         episodes, sums = state.episodes.through(transition, now.gamma)
         trajectory = rollout.trajectory()
         experience, returns = self._experience(old, trajectory, rollout.steps, sums)
@@ -102,9 +103,9 @@ class Learner:
             "the algorithm's state": done.algorithm.state,
             "the reward statistics": returns,
         }
-        update, largest = state.update + 1, largest_observation(model, observation.obs)
+        update = state.update + 1
         faults = rollout.steps.faults(model)
-        health = Health(update, faults, non_finite(checked), done.replay_error, largest)
+        health = Health(update, faults, non_finite(checked), done.replay_error)
         metrics = info_metrics(transition, self.scores, jnp) | episode_metrics(transition, sums)
         metrics |= self._metrics(state, now, experience, done)
         health = state.health.then(health)

@@ -28,9 +28,15 @@ def adamw(rate: Array, **options: Any) -> optax.GradientTransformation:
     return optax.adamw(rate, **{"eps": 1e-5} | options)
 
 
-def muon(rate: Array, adam_share: float = 0.25, **options: Any) -> optax.GradientTransformation:
-    """For matrices. The other arrays get Adam, at `adam_share` of the rate."""
-    return optax.contrib.muon(rate, **{"adam_learning_rate": adam_share * rate} | options)
+def muon(
+    rate: Array, matrix_share: float = 4, adam_share: float = 1, **options: Any
+) -> optax.GradientTransformation:
+    """Muon for matrices and Adam for the other arrays, each at its share of the rate.
+
+    Muon's steps are smaller than Adam's at the same rate, so with these shares one rate suits both.
+    """
+    options = {"adam_learning_rate": adam_share * rate} | options
+    return optax.contrib.muon(matrix_share * rate, **options)
 
 
 OPTIMIZERS = {"adam": adam, "adamw": adamw, "muon": muon}

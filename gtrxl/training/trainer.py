@@ -16,11 +16,11 @@ from gtrxl.agents.rollout import Actor, Rollout, collect, without_info
 from gtrxl.compiled import SharedJit, is_debugging, is_traced
 from gtrxl.config.names import label_of
 from gtrxl.config.schema import Config
-from gtrxl.data.views import depths
 from gtrxl.envs.factory import EnvLike
 from gtrxl.envs.vector import VectorEnv
 from gtrxl.errors import UsageError
 from gtrxl.nn.norms import Moments
+from gtrxl.storage.source import with_source
 from gtrxl.training import budget
 from gtrxl.training.aux_losses import AuxLosses, by_key
 from gtrxl.training.devices import ROWS, WHOLE, Devices, all_rows, own_rows
@@ -60,6 +60,7 @@ class Trainer:
         config = config if isinstance(config, Config) else Config.from_dict(config)
         if isinstance(env, str):
             config, env = config.updated({"env.id": env}), None
+        config = with_source(config, own_network=network is not None)
         given = {"env": env, "network": network, "optimizer": optimizer, "algorithm": algorithm}
         self.own_parts: dict[str, str | None] = {
             name: label_of(part) for name, part in (given | by_key(aux)).items() if part is not None
@@ -73,12 +74,6 @@ class Trainer:
         self.model = model = build_model(config, self.spec, network)
         if config.check_memory:
             budget.check_shapes(config, model)
-        if config.env.episodes_per_task > 1 and "reward" not in depths(model.step_views):
-            warnings.warn(
-                "env.episodes_per_task is set, but the agent sees no rewards to adapt by: RL² "
-                "has inputs.prev_rewards and inputs.prev_actions at 1",
-                stacklevel=2,
-            )
         losses, frozen = AuxLosses(config, model, aux or {}), Frozen(config, model.shapes)
         aux_shapes = jax.eval_shape(losses.init, np.zeros(2, np.uint32))
         self.shapes = {"variables": model.shapes, "aux": aux_shapes, "returns": BLANK_RETURNS}

@@ -12,7 +12,7 @@ from gtrxl.config.schema import Config
 from gtrxl.errors import UsageError
 from gtrxl.masks import PyTree
 from gtrxl.storage.arrays import name_of_path
-from gtrxl.storage.folder import read_run
+from gtrxl.storage.source import read_source
 
 
 class Frozen:
@@ -58,14 +58,11 @@ def inherited(
     """
     if config.init_from is None:
         return {}
-    try:
-        _, checkpoint, _ = read_run(config.init_from, config.init_checkpoint)
-    except UsageError as error:
-        raise UsageError(f"init_from: {error}") from None
+    _, checkpoint = read_source(config)
     ours = {name_of_path(path): x.shape for path, x in jax.tree.leaves_with_path(shapes)}
     theirs = {
         name.removeprefix("learner/"): x
-        for name, x in (checkpoint.arrays if checkpoint else {}).items()
+        for name, x in checkpoint.arrays.items()
         if name.startswith(tuple(f"learner/{part}/" for part in shapes))
     }
     sizes = {name: x.shape for name, x in theirs.items()}

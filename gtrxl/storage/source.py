@@ -1,0 +1,64 @@
+"""A warm start begins as the policy of its source, so the source's config shapes its network."""
+
+import json
+from typing import Any
+
+from gtrxl.config.files import flatten, merge
+from gtrxl.config.schema import FEEDBACK, Config
+from gtrxl.errors import UsageError
+from gtrxl.storage.checkpoint import Checkpoint
+from gtrxl.storage.folder import read_run
+
+SHAPING = ("inputs.", "encoder.", "core.", "actor_critic.", "network")
+SHAPING_SPACES = ("env.num_symbols", "env.text_features")
+ONLY_SPEED = ("core.remat", "core.implementation")
+
+
+def read_source(config: Config) -> tuple[Config, Checkpoint]:
+    """The config and the chosen checkpoint of `init_from`."""
+    try:
+        source, checkpoint, _ = read_run(str(config.init_from), config.init_checkpoint)
+    except UsageError as error:
+        raise UsageError(f"init_from: {error}") from None
+    if checkpoint is None:
+        raise UsageError(f"init_from: {config.init_from} has no checkpoint yet")
+    return source, checkpoint
+
+
+def with_source(config: Config, own_network: bool = False) -> Config:
+    """With what shapes the network taken from `init_from`, unless it was given.
+
+    A stored config has given every setting, so resuming does not need the source.
+    """
+    ours = _shaping(config)
+    if config.init_from is None or ours.keys() <= config.given:
+        return config
+    source, checkpoint = read_source(config)
+    if "network" in checkpoint.own_parts and not (own_network or "network" in config.given):
+        raise UsageError(
+            f"init_from, {config.init_from}, was trained with its own network=; pass the same "
+            "one, or network=gtrxl.build_network for the usual one"
+        )
+    theirs = _shaping(source)
+    if '"Text"' not in json.dumps(checkpoint.spec):
+        del theirs["env.text_features"]
+    if config.env.episodes_per_task > 1 and source.env.episodes_per_task == 1:
+        theirs |= {f"inputs.{key}": ours[f"inputs.{key}"] for key in FEEDBACK}
+    if own_network:
+        del theirs["network"]
+    given = {key: value for key, value in ours.items() if key in config.given}
+    for key, name in source.imports().items():
+        if key in theirs and key not in given:  # a folder may come from someone else
+            raise UsageError(
+                f"the {key} of init_from, {config.init_from}, is {name}, and importing that would "
+                f"run its code. Set {key}, to that if you trust the folder"
+            )
+    return config.updated(merge(theirs, given))
+
+
+def _shaping(config: Config) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in flatten(config.to_dict()).items()
+        if key.startswith((*SHAPING, *SHAPING_SPACES)) and key not in ONLY_SPEED
+    }
