@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from gtrxl.signals import deferred_signals
+from gtrxl.version import __version__  # noqa: F401
 
 if TYPE_CHECKING:  # for type checkers and editors
     from gtrxl.agents.agent import Agent  # noqa: F401
@@ -16,12 +17,10 @@ if TYPE_CHECKING:  # for type checkers and editors
     from gtrxl.config.schema import Config  # noqa: F401
     from gtrxl.errors import DivergedError, Interrupted, UsageError  # noqa: F401
     from gtrxl.nn import GTrXL, Memory  # noqa: F401
+    from gtrxl.runs.run import Run, load  # noqa: F401
+    from gtrxl.runs.start import resume, train  # noqa: F401
     from gtrxl.study import Study, report, sweep, tune  # noqa: F401
-    from gtrxl.training.run import Run, load  # noqa: F401
-    from gtrxl.training.start import resume, train  # noqa: F401
     from gtrxl.training.trainer import Trainer  # noqa: F401
-
-__version__ = "0.1.0"
 
 _HOMES = {
     "Agent": "agents.agent",
@@ -30,19 +29,19 @@ _HOMES = {
     "GTrXL": "nn",
     "Interrupted": "errors",
     "Memory": "nn",
-    "Run": "training.run",
+    "Run": "runs.run",
     "Study": "study",
     "Trainer": "training.trainer",
     "UsageError": "errors",
     "build_network": "agents.build",
     "evaluate": "agents.evaluation",
     "export": "agents.export",
-    "load": "training.run",
+    "load": "runs.run",
     "probe_memory": "agents.evaluation",
     "report": "study",
-    "resume": "training.start",
+    "resume": "runs.start",
     "sweep": "study",
-    "train": "training.start",
+    "train": "runs.start",
     "tune": "study",
 }
 _PACKAGES = ("algorithms", "data", "envs", "nn", "ppo", "study", "tasks", "testing", "viz")

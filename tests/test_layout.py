@@ -10,6 +10,7 @@ import gtrxl
 
 ROOT = Path(gtrxl.__file__).parent
 PLAIN = {"compiled", "console", "errors", "formats", "machine", "masks", "options", "signals"}
+PLAIN |= {"version"}
 MAY_IMPORT = {
     "config": set(),
     "nn": set(),
@@ -22,9 +23,10 @@ MAY_IMPORT = {
     "algorithms": {"nn", "data", "envs", "ppo"},
     "agents": {"nn", "data", "envs", "config", "storage"},
     "training": {"nn", "data", "envs", "ppo", "config", "storage", "agents", "algorithms"},
+    "runs": {"nn", "envs", "config", "storage", "agents", "training"},
     "viz": {"data", "storage", "agents", "training"},
-    "study": {"envs", "config", "storage", "agents", "training", "viz"},
-    "cli": {"envs", "tasks", "config", "storage", "agents", "training", "study", "viz"},
+    "study": {"envs", "config", "storage", "agents", "training", "runs", "viz"},
+    "cli": {"envs", "tasks", "config", "storage", "agents", "training", "runs", "study", "viz"},
     "__main__": {"cli"},
 }
 

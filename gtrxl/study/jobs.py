@@ -17,13 +17,13 @@ from gtrxl.study.spec import Trial, describe
 from gtrxl.study.store import ENDING, LOCK, Ending, run_dir, write_record
 
 if TYPE_CHECKING:
-    from gtrxl.training.loop import Loop
-    from gtrxl.training.run import Run
+    from gtrxl.runs.loop import Loop
+    from gtrxl.runs.run import Run
 
 
 def check(trials: Iterable[Trial], out: Path | None = None) -> UsageError | None:
     """The first reason why these trials cannot run here, if there is one."""
-    from gtrxl.training.start import validate
+    from gtrxl.runs.start import validate
 
     if problem := _unreachable(out):
         return problem
@@ -42,8 +42,8 @@ def check(trials: Iterable[Trial], out: Path | None = None) -> UsageError | None
 
 def gain_by_vmap(trials: Iterable[Trial], wanted: bool | None) -> list[bool]:
     """For each trial, whether its seeds are to run as one program. None leaves that to us."""
-    from gtrxl.training.lockstep import gains
-    from gtrxl.training.start import validate
+    from gtrxl.runs.lockstep import gains
+    from gtrxl.runs.start import validate
 
     def can(trial: Trial) -> bool:
         trainer = validate(trial.config)
@@ -57,7 +57,7 @@ def run_trials(trials: Sequence[Trial], out: Path, share: float = 1) -> list[End
 
     The worker records the endings itself, since the sweep may have stopped by then.
     """
-    from gtrxl.training.lockstep import run_together
+    from gtrxl.runs.lockstep import run_together
 
     if problem := _unreachable(out):
         return [failure(problem)] * len(trials)
@@ -94,7 +94,7 @@ def steps_at(trial: Trial, share: float) -> int:
 
 def _loop(trial: Trial, out: Path, share: float) -> "AbstractContextManager[Loop]":
     """From the start, or from wherever an earlier attempt got to."""
-    from gtrxl.training.start import resuming, starting
+    from gtrxl.runs.start import resuming, starting
 
     def go_on(row: Mapping[str, float], _: object) -> bool:
         return row["global_step"] < steps_at(trial, share)

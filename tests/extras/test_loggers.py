@@ -9,8 +9,8 @@ import sys
 import pytest
 
 from gtrxl import UsageError
+from gtrxl.runs.loggers import Loggers
 from gtrxl.storage.folder import as_line
-from gtrxl.training.loggers import Loggers
 from tests.helpers import Constant, tiny, train
 
 STEPS = [48 * update for update in range(1, 7)]

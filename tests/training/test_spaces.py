@@ -17,7 +17,7 @@ from gtrxl import UsageError
 from gtrxl.agents.inputs import ObsNormalizer, as_image, as_numbers, image_shape
 from gtrxl.data import Window
 from gtrxl.envs import Spec, TimeStep
-from gtrxl.training.start import validate
+from gtrxl.runs.start import validate
 from tests.helpers import (
     Counter,
     Ragged,

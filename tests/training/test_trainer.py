@@ -13,11 +13,11 @@ import gtrxl
 from gtrxl import Config, UsageError
 from gtrxl.compiled import SharedJit
 from gtrxl.envs.vector import Transition
+from gtrxl.runs.start import validate
 from gtrxl.training import budget
 from gtrxl.training.experience import EpisodeSums
 from gtrxl.training.seeds import seed_words
 from gtrxl.training.settings import Settings, make_algorithm
-from gtrxl.training.start import validate
 from tests.helpers import Constant, Counter, Ragged, assert_close, compilations, tiny, train
 from tests.parts import Aim
 

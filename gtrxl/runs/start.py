@@ -13,17 +13,17 @@ from gtrxl.config.schema import Config
 from gtrxl.envs import Spec
 from gtrxl.envs.factory import EnvLike
 from gtrxl.errors import UsageError
+from gtrxl.runs.fingerprint import fingerprint
+from gtrxl.runs.loggers import Loggers
+from gtrxl.runs.loop import Callback, Loop
+from gtrxl.runs.progress import ProgressBar
+from gtrxl.runs.run import Run, require_parts, trusting
 from gtrxl.storage import folder
 from gtrxl.storage.checkpoint import Checkpoint
 from gtrxl.storage.files import Claim, PathLike, claim
 from gtrxl.training.aux_losses import by_key
 from gtrxl.training.devices import is_first_host
-from gtrxl.training.fingerprint import fingerprint
-from gtrxl.training.loggers import Loggers
-from gtrxl.training.loop import Callback, Loop
 from gtrxl.training.optimizers import OptimizerLike
-from gtrxl.training.progress import ProgressBar
-from gtrxl.training.run import Run, require_parts, trusting
 from gtrxl.training.settings import AlgorithmLike
 from gtrxl.training.trainer import Trainer
 

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from gtrxl.nn import kernels
+from gtrxl.runs.loop import Loop
+from gtrxl.runs.run import Run
 from gtrxl.signals import deferred_signals
 from gtrxl.training.learner import State
-from gtrxl.training.loop import Loop
-from gtrxl.training.run import Run
 from gtrxl.training.trainer import Trainer
 
 

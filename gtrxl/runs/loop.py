@@ -10,10 +10,13 @@ from typing import Any
 
 import jax
 
-from gtrxl import __version__, console
 from gtrxl.agents.agent import Agent, describe_size
 from gtrxl.agents.player import Player, as_row
+from gtrxl.console import at_prompt, say
 from gtrxl.errors import DivergedError, Interrupted, UsageError
+from gtrxl.runs.checkpoints import as_checkpoint, restore
+from gtrxl.runs.loggers import Logger
+from gtrxl.runs.run import Run
 from gtrxl.signals import Stop, deferred_signals
 from gtrxl.storage.checkpoint import Checkpoint
 from gtrxl.storage.files import Claim
@@ -21,12 +24,10 @@ from gtrxl.storage.folder import SCORE, kept_updates
 from gtrxl.storage.history import Entry, read_history
 from gtrxl.storage.metrics import Row, as_arrays
 from gtrxl.storage.writer import Writer
-from gtrxl.training.checkpoints import as_checkpoint, restore
 from gtrxl.training.devices import is_first_host, largest_of_hosts
 from gtrxl.training.learner import State
-from gtrxl.training.loggers import Logger
-from gtrxl.training.run import Run
 from gtrxl.training.trainer import Trainer
+from gtrxl.version import __version__
 
 Callback = Callable[[Row, Agent], Any]
 
@@ -89,7 +90,7 @@ class Loop:
             )
         if is_first_host():
             if self.progress:
-                console.say(describe_size(self.agent))
+                say(describe_size(self.agent))
             stack.enter_context(closing(self.logger)).open(config)
 
     def _note(self, entry: Entry) -> None:
@@ -180,10 +181,10 @@ class Loop:
         kept = self.checkpoints, self.history
         run = Run(config, self.agent, as_arrays(self.rows), status, self.run_dir, *kept)
         if signalled and self.progress:
-            console.say(repr(run))
+            say(repr(run))
         if signalled == signal.SIGTERM:
             raise SystemExit(128 + signal.SIGTERM)
-        if signalled and not console.at_prompt():
+        if signalled and not at_prompt():
             interrupted = Interrupted()
             interrupted.run = run
             raise interrupted

@@ -9,8 +9,8 @@ from gtrxl.config.names import find_part
 from gtrxl.config.parts import make_part
 from gtrxl.config.schema import Config
 from gtrxl.errors import UsageError
+from gtrxl.runs.trackers import MLflow, TensorBoard, WandB
 from gtrxl.storage.metrics import Row
-from gtrxl.training.trackers import MLflow, TensorBoard, WandB
 
 
 @runtime_checkable

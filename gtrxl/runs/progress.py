@@ -5,8 +5,8 @@ import time
 
 from tqdm import tqdm
 
-from gtrxl import console
 from gtrxl.config.schema import Config
+from gtrxl.console import is_live, say, stream
 from gtrxl.storage.metrics import Row
 
 LOG_SECONDS = 10
@@ -22,10 +22,10 @@ class ProgressBar:
 
     def open(self, config: Config) -> None:
         self.total = total = config.num_updates * config.batch_size
-        if console.is_live():
-            layout, stream = "{percentage:3.0f}%|{bar:20}| {desc}", console.stream()
+        if is_live():
+            layout = "{percentage:3.0f}%|{bar:20}| {desc}"
             self.bar = tqdm(
-                None, "compiling", total, file=stream, initial=self.start, bar_format=layout
+                None, "compiling", total, file=stream(), initial=self.start, bar_format=layout
             )
 
     def log(self, row: Row) -> None:
@@ -43,7 +43,7 @@ class ProgressBar:
             self.bar.update(steps - self.bar.n)
         elif steps == self.total or time.monotonic() - self.logged >= LOG_SECONDS:
             self.logged = time.monotonic()
-            console.say(text)
+            say(text)
 
     def close(self) -> None:
         if self.bar is not None:

@@ -1,0 +1,1 @@
+"""Runs: the host loop around the trainer, with its checkpoints, loggers and progress."""

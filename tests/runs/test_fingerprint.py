@@ -1,0 +1,86 @@
+"""Parts that were passed in code are told apart by their code and their values."""
+
+import os
+import subprocess
+import sys
+from functools import cached_property, partial
+
+import flax.linen as nn
+import gymnasium
+import jax
+import numpy as np
+import optax
+
+from gtrxl.algorithms import PPO
+from gtrxl.runs.fingerprint import fingerprint
+from gtrxl.tasks import TMaze
+from tests.helpers import Counter
+
+
+class Maze:
+    def __init__(self, walls):
+        self.walls, self.random = walls, np.random.default_rng()
+
+    @cached_property
+    def size(self):
+        return len(self.walls)
+
+    def copy(self):
+        return Maze(self.walls)
+
+
+class Head(nn.Module):
+    width: int = 1
+
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(self.width)(x)
+
+
+def defined(source):
+    exec(source, space := {"__name__": "script", "nn": nn, "jax": jax})
+    return space["part"]
+
+
+def parts(n):
+    """Of each kind, one that depends on `n`."""
+    return [
+        lambda: Counter(at=n),
+        lambda at=n: Counter(at=at),
+        partial(Counter, at=n),
+        Maze(np.arange(5000) == 2000 + n),
+        Maze({"north", "south", str(n)}),
+        Maze(n).copy,
+        TMaze(length=5 + n),
+        Head(n),
+        optax.sgd(0.1 * n),
+        defined(f"def part(x): return x {'+-'[n - 1]} 1"),
+        defined(f"SIZE = {n}\ndef helper(): return SIZE\ndef part(): return helper()"),
+        defined(f"@jax.jit\ndef part(x): return x * {n}"),
+        defined(f"class part:\n  @property\n  def pay(self): return {n}"),
+        defined(f"class part(nn.Module):\n  def __call__(self, x): return x * {n}"),
+        partial(PPO, clip_coef=0.1 * n),
+    ]
+
+
+def test_other_code_or_other_values_give_another_hash():
+    hashes = [fingerprint(part) for n in (1, 2) for part in parts(n)]
+    assert len(set(hashes)) == len(hashes)
+
+
+def test_another_process_gets_the_same_hash():
+    code = f"from {__name__} import *; print(*map(fingerprint, parts(1)))"
+    env = os.environ | {"PYTHONHASHSEED": "7"}
+    theirs = subprocess.check_output([sys.executable, "-c", code], text=True, env=env)
+    assert theirs.split() == [fingerprint(part) for part in parts(1)]
+
+
+def test_using_a_part_does_not_change_its_hash():
+    class Task(gymnasium.Env):
+        action_space = gymnasium.spaces.Discrete(2)
+
+    maze, head = Maze([1]), Head()
+    before = fingerprint([Task, maze, head])
+    assert Task.action_space.sample() + maze.size + maze.random.random() > 0
+    jax.eval_shape(head.init, jax.random.key(0), np.zeros(2))
+    assert fingerprint([Task, maze, head]) == before
