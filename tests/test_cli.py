@@ -75,7 +75,7 @@ def test_flags_override_the_file(cli, tmp_path):
         ("train CartPole-v1 --core.memry-length 3", "Did you mean core.memory_length"),
         ("train CartPole-v1 --attention-dim 3", "core.embed_dim"),
         ("train CartPole-v1 --seed", "seed needs a value"),
-        ("train CartPole-v1 --encoder.hidden-dims wide", "expected numbers"),
+        ("train CartPole-v1 --encoder.hidden-dims wide", "encoder.hidden_dims"),
         ("train --config missing.toml", "cannot read missing.toml"),
         ("evaluate nowhere", "not a run folder"),
         ("resume nowhere", "not a run folder"),
@@ -107,6 +107,32 @@ def test_flags_name_parts_and_schedules(cli):
             "freeze": ["encoder", "core/layers_0"],
         }
     )
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--loggers wandb",
+        "--loggers my:Log tensorboard",
+        "--freeze encoder core/layers_0",
+        "--encoder.hidden-dims",
+        "--encoder.conv-filters 8 3 2",
+        "--keep-checkpoints 1 2",
+        "--inputs.normalize-obs",
+    ],
+)
+def test_an_id_may_follow_a_list(cli, tmp_path, flag):
+    def config(line):
+        return json.loads(cli(f"train {line} --print-config")[1])
+
+    (tmp_path / "c.toml").write_text("env.id = 'Other-v0'")
+    plain = ["CartPole-v1", "CartPole", "gymnax/Catch-bsuite", "arcade/Tetris", "my:Env-v0"]
+    for name in [*plain, "my:Env", "mine/Maze"]:
+        assert config(f"{flag} {name}") == config(f"{name} {flag}")
+        assert config(f"{flag} {name}")["env"]["id"] == name
+    assert config(f"--config c.toml {flag} arcade/Tetris") == config(f"arcade/Tetris {flag}")
+    assert config(f"--config c.toml {flag}") == config(f"Other-v0 {flag}")
+    assert config(flag)["env"]["id"] is None
 
 
 def test_a_received_folder_runs_no_code_but_a_typed_name_is_found(tmp_path):

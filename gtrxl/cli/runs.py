@@ -34,7 +34,8 @@ def train_command(argv: list[str]) -> int:
     words, settings = flags.split(parser, argv)
     args = parser.parse_args(words)
     from_file = flatten(read_file(args.config)) if args.config else {}
-    named = {"env.id": args.env_id} if args.env_id else {}
+    env_id = args.env_id or flags.take_id(settings, "env.id" not in from_file | settings)
+    named = {"env.id": env_id} if env_id else {}
     named |= {"preset": args.preset} if args.preset else {}
     config = Config.from_dict(merge(from_file, named | flatten(settings)))
     if args.print_config:

@@ -31,9 +31,8 @@ class Loggers:
     def __init__(
         self, config: Config, given: Sequence[Any], run_dir: Path | None, global_step: int
     ):
-        names = dict.fromkeys([*config.loggers, *["tensorboard"] * config.tensorboard])
         self._loggers, self._failed = list[Logger](), set[int]()
-        for part in (*names, *given):
+        for part in (*dict.fromkeys(config.loggers), *given):
             part = find_part("loggers", part, LOGGERS) if isinstance(part, str) else part
             if callable(part) and (isinstance(part, type) or not isinstance(part, Logger)):
                 part = make_part(part, "loggers", config, run_dir=run_dir, global_step=global_step)

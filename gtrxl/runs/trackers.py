@@ -4,7 +4,11 @@ import json
 import math
 import os
 import re
+import tempfile
 import time
+import unicodedata
+import zlib
+from collections import deque
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +16,7 @@ from gtrxl.config.files import flatten
 from gtrxl.config.schema import Config
 from gtrxl.errors import UsageError, require_packages
 from gtrxl.storage import folder
-from gtrxl.storage.files import write_file
+from gtrxl.storage.files import claim, write_file
 from gtrxl.storage.metrics import Row
 
 PROJECT = "gtrxl"
@@ -38,8 +42,11 @@ class TensorBoard:
         self._writer.add_text("config", f"```json\n{text}\n```", self._start)
 
     def log(self, row: Row) -> None:
-        for key, value in _finite(row).items():
-            self._writer.add_scalar(key, value, row["global_step"])
+        from tensorboardX.proto.summary_pb2 import Summary
+
+        # add_scalar would give hp>0 and hp<0 one name. TensorBoard itself takes any.
+        values = [Summary.Value(tag=key, simple_value=x) for key, x in _finite(row).items()]
+        self._writer.file_writer.add_summary(Summary(value=values), row["global_step"])
 
     def close(self) -> None:
         self._writer.close()
@@ -55,7 +62,7 @@ class _Tracker:
 
     def __init__(self, run_dir: Path | None):
         require_packages(self.name, self.name)
-        self._run_dir, self._waiting, self._last = run_dir, list[Row](), 0
+        self._run_dir, self._waiting, self._last = run_dir, deque[Row](), 0
         self._label = run_dir.resolve().name if run_dir else None
 
     def open(self, config: Config) -> None:
@@ -63,7 +70,7 @@ class _Tracker:
         known = json.loads(path.read_text()) if path and path.exists() else {}
         self._last = self._connect(config, known)
         if self._run_dir:
-            self._waiting = folder.read_rows(self._run_dir)
+            self._waiting.extend(folder.read_rows(self._run_dir))
 
     def log(self, row: Row) -> None:
         self._waiting.append(row)
@@ -81,7 +88,7 @@ class _Tracker:
             if (step := int(self._waiting[0]["global_step"])) > self._last:
                 self._send(_finite(self._waiting[0]), step)
                 self._last = step
-            del self._waiting[0]
+            self._waiting.popleft()
 
     def _keep(self, **known: Any) -> None:
         if self._run_dir:
@@ -129,10 +136,14 @@ class MLflow(_Tracker):
     name = "mlflow"
 
     def _connect(self, config: Config, known: dict[str, Any]) -> int:
-        from mlflow import MlflowClient
+        from mlflow import MlflowClient, get_tracking_uri
         from mlflow.entities import Param, RunTag
 
-        self._client, self._end = MlflowClient(), config.num_updates * config.batch_size
+        # Processes that open a new store at once would each try to create its tables.
+        lock = f"gtrxl-mlflow-{zlib.crc32(f'{Path.home()} {get_tracking_uri()}'.encode())}.lock"
+        with claim(Path(tempfile.gettempdir(), lock), wait=True):
+            self._client = MlflowClient()
+        self._end = config.num_updates * config.batch_size
         run = self._find(known.get("id")) or self._create()
         self._id, first = run.info.run_id, run.data.params
         self._keep(id=self._id)
@@ -193,6 +204,11 @@ def _finite(row: Row) -> Row:
 
 
 def _mlflow_key(key: str) -> str:
-    """MLflow refuses a whole batch for one name that is not a plain relative path."""
-    parts = re.sub(r"[^\w./ -]", "_", key[:250]).split("/")
-    return "/".join(part if part.strip(".") else "_" for part in parts)
+    """MLflow takes only short, plain relative paths. Other characters are spelled out."""
+
+    def spelled(match: re.Match[str]) -> str:
+        words = unicodedata.name(match[0], f"{ord(match[0]):x}").lower().removesuffix(" sign")
+        return f"_{words.replace(' ', '-')}_"
+
+    name = re.sub(r"[^\w./ -]|(?<![^/])[./]|/\Z", spelled, key)
+    return name if len(name) <= 240 else f"{name[:230]}_{zlib.crc32(name.encode()):08x}"

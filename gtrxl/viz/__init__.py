@@ -1,4 +1,7 @@
-"""Pictures. Each function returns a matplotlib figure, to show in a cell or to `savefig`."""
+"""Pictures. Each function returns a matplotlib figure, to show in a cell or to `savefig`.
+
+Those with one panel also take `ax=`, to draw in a figure of your own.
+"""
 
 from gtrxl.viz.curves import LiveCurve, plot_curve, plot_probe
 from gtrxl.viz.inside import plot_attention, plot_attention_by_lag, plot_gates

@@ -6,6 +6,7 @@ from functools import wraps
 from typing import Any, ParamSpec
 
 from matplotlib import cycler, figure, rc_context  # type: ignore[attr-defined]
+from matplotlib.axes import Axes
 from matplotlib.text import Text
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
@@ -45,16 +46,30 @@ class Figure(figure.Figure):
         return picture.getvalue()
 
 
-def styled(draw: Callable[P, Figure]) -> Callable[P, Figure]:
-    """Draw in the style. A dollar in a name is a dollar, and not the start of a formula."""
+def panel(ax: Axes | None, width: float, height: float) -> Axes:
+    """The user's axes, or those of a new figure."""
+    return Figure(width, height).subplots() if ax is None else ax
+
+
+def styled(draw: Callable[P, Any]) -> Callable[P, Figure]:
+    """Draw a figure or its axes in the style, and return the figure.
+
+    A dollar in a name is a dollar, and not the start of a formula. The user's own texts on `ax`
+    stay as they are.
+    """
 
     @wraps(draw)
     def in_style(*args: P.args, **kwargs: P.kwargs) -> Figure:
-        with rc_context(STYLE):
+        ax: Any = kwargs.get("ax")
+        theirs = {text.get_text() for text in ax.findobj(_is_formula)} if ax else set()
+        with rc_context({} if ax else STYLE):
             drawn = draw(*args, **kwargs)
-            for text in drawn.findobj(Text):
-                if "$" in text.get_text():
-                    text.set_parse_math(False)
-        return drawn
+            for text in drawn.findobj(_is_formula):
+                text.set_parse_math(text.get_text() in theirs)
+        return drawn.figure.figure  # the second, as axes may lie in a subfigure
 
     return in_style
+
+
+def _is_formula(artist: Any) -> bool:
+    return isinstance(artist, Text) and "$" in artist.get_text() and artist.get_parse_math()

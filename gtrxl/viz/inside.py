@@ -3,10 +3,11 @@
 from typing import TYPE_CHECKING
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from gtrxl.errors import UsageError
-from gtrxl.viz.figure import Figure, styled
+from gtrxl.viz.figure import Figure, panel, styled
 
 if TYPE_CHECKING:
     from gtrxl.agents.trace import Trace
@@ -48,19 +49,18 @@ def plot_attention_by_lag(trace: "Trace") -> Figure:
 
 
 @styled
-def plot_gates(trace: "Trace") -> Figure:
+def plot_gates(trace: "Trace", *, ax: Axes | None = None) -> Axes:
     """Each gate's mean openness, and the range of the middle 80% of its units and steps."""
     gates = _recorded(trace.gates)
     layers = np.arange(gates.shape[1])
-    figure = Figure(min(12, 4 + 0.6 * len(layers)), 3.2)
-    axes = figure.subplots()
+    axes = panel(ax, min(12, 4 + 0.6 * len(layers)), 3.2)
     for i, name in enumerate(("after attention", "after the MLP")):
         at = layers + 0.38 * i - 0.19
         axes.bar(at, gates[:, :, i].mean(axis=(0, 2)), 0.36, label=name)
         axes.vlines(at, *np.quantile(gates[:, :, i], [0.1, 0.9], axis=(0, 2)), color="black")
     axes.set(xticks=layers, xlabel="layer", ylabel="openness", ylim=(0, 1.02))
-    figure.legend(loc="outside upper center", ncols=2)
-    return figure
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
+    return axes
 
 
 def _recorded(array: np.ndarray | None) -> np.ndarray:

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import struct
+import subprocess
 import sys
 
 import pytest
@@ -14,6 +15,8 @@ from gtrxl.storage.folder import as_line
 from tests.helpers import Constant, tiny, train
 
 STEPS = [48 * update for update in range(1, 7)]
+ALIKE = [f"info/{key}" for key in ("hp>0", "hp<0", "hp_0", "hp 0", "a//b", "a/./b", "a/", "/a")]
+ALIKE += ["x" * 300 + end for end in "12"]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -47,8 +50,7 @@ def row(step):
         "charts/episodes": 1,
         "time/elapsed": 1.0,
         "losses/value_loss": step / 2,
-        "info/hits (%)": 3.0,
-    }
+    } | {key: float(i) for i, key in enumerate(ALIKE)}
 
 
 def stretch(name, run_dir, saved, steps, total=STEPS[-1]):
@@ -67,7 +69,7 @@ def tensorboard(run_dir):
     """The config, the value losses, and the number of runs; as TensorBoard reads the files."""
     from tensorboardX.proto.event_pb2 import Event, SessionLog
 
-    losses = []
+    losses, names = [], set()
     for path in sorted((run_dir / "tensorboard").iterdir()):
         data = path.read_bytes()
         while data:
@@ -76,10 +78,12 @@ def tensorboard(run_dir):
             if event.session_log.status == SessionLog.START:
                 losses = [pair for pair in losses if pair[0] < event.step]
             for value in event.summary.value:
+                names.add(value.tag)
                 if value.tag == "losses/value_loss":
                     losses.append((event.step, value.simple_value))
                 elif value.tag.startswith("config"):
                     config = json.loads(value.tensor.string_val[0].strip(b"`json"))
+    assert "charts/SPS" in names or names >= {*ALIKE}
     return config["total_timesteps"], losses, 1
 
 
@@ -100,6 +104,7 @@ def wandb(run_dir):
             got = {x.key or x.nested_key[0]: json.loads(x.value_json) for x in items}
             total = got.get("total_timesteps", total)
             if "losses/value_loss" in got:
+                assert "charts/SPS" in got or got.keys() >= {*ALIKE}
                 losses.append((got["_step"], got["losses/value_loss"]))
     return total, losses, len(ids)
 
@@ -146,7 +151,25 @@ def test_rows_that_a_service_missed_are_sent_later(tmp_path, monkeypatch):
     assert sum("goes on" in str(notice.message) for notice in notices) == 1
     assert mlflow(tmp_path) == (288, [(step, step / 2) for step in STEPS], 1)
     (run,) = mlflow_runs(tmp_path)[1]
-    assert (run.info.status, run.data.metrics["info/hits ___"]) == ("FINISHED", 3)
+    assert (run.info.status, run.data.metrics["info/hp_less-than_0"]) == ("FINISHED", 1)
+    assert len(run.data.metrics) == len(row(96))
+
+
+def test_processes_that_open_a_new_store_at_once_all_arrive(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/new.db")
+    code = (
+        "import gtrxl, mlflow.store.tracking.sqlalchemy_store, gtrxl.runs.trackers as t;"
+        "print(flush=True); input(); t.MLflow(None).open(gtrxl.Config())"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    processes = [subprocess.Popen([sys.executable, "-c", code], **pipes) for _ in range(2)]
+    for process in processes:
+        process.stdout.readline()
+    for process in processes:
+        os.write(process.stdin.fileno(), b"\n")
+    assert [process.wait() for process in processes] == [0, 0]
+    client, _ = mlflow_runs(tmp_path)
+    assert len(client.search_runs([client.get_experiment_by_name("gtrxl").experiment_id])) == 2
 
 
 def test_a_store_that_cannot_be_opened_is_a_notice(tmp_path, monkeypatch):
@@ -157,7 +180,7 @@ def test_a_store_that_cannot_be_opened_is_a_notice(tmp_path, monkeypatch):
 
 @pytest.mark.filterwarnings("error:.*the run goes on")
 def test_training_feeds_all_three(tmp_path):
-    settings = {"tensorboard": True, "loggers": ["wandb", "mlflow"], "core.kind": "none"}
+    settings = {"loggers": ["tensorboard", "wandb", "mlflow"], "core.kind": "none"}
     metrics = train(settings, tmp_path, env=Constant()).metrics
     losses = list(zip(STEPS[:4], metrics["losses/value_loss"], strict=True))
     for read in (tensorboard, wandb, mlflow):

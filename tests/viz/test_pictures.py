@@ -1,6 +1,10 @@
+from types import SimpleNamespace
+
 import numpy as np
+from matplotlib.figure import Figure
 
 from gtrxl import viz
+from gtrxl.agents.evaluation import MemoryProbe
 from gtrxl.data import Trajectory, plan_sequences
 from gtrxl.storage.metrics import final_return
 
@@ -29,6 +33,24 @@ def test_a_dollar_in_a_name_is_no_formula():
     figure.draw_without_rendering()
     assert (axes.get_ylabel(), axes.get_legend().get_texts()[0].get_text()) == (key, "_$^$")
     assert all(label.get_parse_math() for label in axes.get_yticklabels())
+
+
+def test_one_panel_can_be_drawn_on_the_users_axes():
+    figure = Figure()
+    curve, probe, gates = figure.subfigures(1, 2)[0].subplots(3)
+    curve.set_title("$x^2$")
+    run = SimpleNamespace(metrics=METRICS, run_dir="runs/$^$")
+    assert viz.plot_curve(run, ax=curve) is figure
+    assert curve.get_legend() is None
+    viz.plot_curve([run, METRICS], ax=curve)
+    viz.plot_curve({"mine": run}, ax=curve)
+    assert [text.get_text() for text in curve.get_legend().texts] == ["runs/$^$", "run 1", "mine"]
+    viz.plot_probe(MemoryProbe(np.array([0, 4]), np.array([[0, 0], [1, 3]])), ax=probe)
+    viz.plot_gates(SimpleNamespace(gates=np.full((5, 1, 2, 3), 0.25)), ax=gates)
+    figure.draw_without_rendering()
+    assert (len(curve.lines), curve.title.get_parse_math()) == (4, True)
+    assert probe.lines[0].get_ydata().tolist() == [0, 2]
+    assert [bar.get_height() for bar in gates.patches] == [0.25, 0.25]
 
 
 def test_the_sequence_picture_numbers_memory_and_steps():
