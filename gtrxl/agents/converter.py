@@ -4,7 +4,10 @@ jax2onnx replaces parts of JAX and Flax, some of them for good, and configures `
 """
 
 import logging
+import os
 import pickle
+import threading
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,7 +16,7 @@ import cloudpickle
 import jax
 import loky
 from jax import Array, lax
-from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.interpreters import batching
 
 from gtrxl.config.names import starting_python
@@ -35,7 +38,8 @@ def to_onnx(function: Callable[[Arrays], Arrays], inputs: Arrays) -> bytes:
     with starting_python():
         if not _executors:
             options = {"timeout": IDLE_SECONDS, "env": {"JAX_PLATFORMS": "cpu"}}
-            _executors.append(loky.ProcessPoolExecutor(1, initializer=_prepare, **options))
+            prepare = partial(_prepare, os.getpid())
+            _executors.append(loky.ProcessPoolExecutor(1, initializer=prepare, **options))
         converted = _executors[0].submit(_convert, job)
     try:
         return converted.result()
@@ -46,8 +50,17 @@ def to_onnx(function: Callable[[Arrays], Arrays], inputs: Arrays) -> bytes:
         raise UsageError(f"cannot export this network: {error!r:.400}") from error
 
 
-def _prepare() -> None:
+def _prepare(parent: int) -> None:
+    def exit_with_parent() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=exit_with_parent, daemon=True).start()
     logging.disable(logging.WARNING)
+    # JAX 0.12 dropped two private names, which jax2onnx and its import of flax.nnx still ask for.
+    vars(jax._src.core).setdefault("ClosedJaxpr", ClosedJaxpr)
+    vars(jax._src.tree_util).setdefault("_registry", {})
     rules: Any = batching.fancy_primitive_batchers
     rules[lax.pad_p] = partial(_pad_batch, rules[lax.pad_p])
 
