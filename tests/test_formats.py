@@ -41,3 +41,16 @@ def test_an_older_config_file_means_what_it_did():
     assert config.ppo.learning_rate * config.optimizer.kwargs["matrix_share"] == 8e-3
     assert (config.inputs.prev_rewards, config.env.text_features) == (0, 0)
     assert config.aux["next_obs"].kwargs == {"symlog": False, "hidden_dim": 2}
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_a_run_of_each_format_opens_whole_and_resumes(tmp_path, version):
+    path = shutil.copytree(FORMATS / version, tmp_path / "run")
+    run, expected = gtrxl.load(path), json.loads((path / "expected.json").read_text())
+    assert run.metrics["global_step"].tolist() == [48, 96, 144]
+    state, actions = None, []
+    for obs in expected["observations"]:
+        action, state = run.agent.predict(obs, state, deterministic=True, reward=-1.0)
+        actions.append(action)
+    assert_close(np.array(actions), np.array(expected["actions"]), 1e-5)
+    assert gtrxl.resume(path, progress=False).metrics["global_step"][-1] == 192

@@ -82,7 +82,7 @@ def inherited(
             f"freeze would hold {_short(min(lost))} at random, since init_from, "
             f"{config.init_from}, has none that fits:{listing}"
         )
-    if misfits:
+    if any(name.startswith("variables/") for name in misfits):
         warnings.warn(
             f"these weights of init_from, {config.init_from}, do not fit, so their layers start "
             f"afresh:{listing}",

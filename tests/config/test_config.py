@@ -10,7 +10,7 @@ import pytest
 
 import gtrxl
 from gtrxl import Config, UsageError
-from gtrxl.config.files import parse_value
+from gtrxl.config.files import overlay, parse_value
 from gtrxl.config.mistakes import FOREIGN_KEYS
 from gtrxl.config.names import label_of
 from gtrxl.config.presets import PRESETS
@@ -51,6 +51,11 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [{f'*a{i - 1},' * 9}]\n" for i
         ("deep.json", "[" * 100_000, "nested deeper than the limit of 16"),
         ("deep.yaml", "[" * 100_000, "nested deeper"),
         ("deep.toml", "a" + ".a" * 30 + " = 1", "nested deeper"),
+        ("key.toml", "a." * 120_000 + "a = 1", "nested deeper"),
+        ("table.toml", "[" + '"a" . ' * 40_000 + "a]", "nested deeper"),
+        ("key.json", '{"' + "a." * 120_000 + 'a": 1}', "nested deeper"),
+        ("text.yaml", f"a: &a {'x' * 100_000}\nb: [{'*a,' * 999}]", "limit of 16,777,216 char"),
+        ("wide.toml", f"[{'a' * 99_999}]" + "".join(f"\n{i}=1" for i in range(999)), "16,777,216"),
         ("loop.yaml", "a: &a [*a]", "nested deeper"),
         ("bomb.yaml", BOMB, "100,000 values"),
         ("twice.yaml", "seed: 1\nseed: 2", "seed is set twice"),
@@ -199,3 +204,45 @@ def test_a_class_or_a_function_stands_for_its_name():
         "optimizer.kind": f"{optax.sgd.__module__}:sgd",
     }
     assert Config.from_dict(json.loads(json.dumps(config.to_dict()))) == config
+
+
+def test_every_mistake_is_named_at_once():
+    settings = {"lr": 1, "model": {"attention_dim": 8, "max_seq_len": 9}, "ppo.gamma": 2}
+    with pytest.raises(UsageError) as error:
+        Config.from_dict(settings)
+    assert [line.split()[0] for line in str(error.value).splitlines()] == [
+        *("lr", "attention_dim", "max_seq_len", "ppo.gamma")
+    ]
+
+
+def test_meta_rl_shows_the_last_action_and_reward_unless_told_not_to():
+    def shown(config):
+        return config.inputs.prev_actions, config.inputs.prev_rewards
+
+    meta = {"env.episodes_per_task": 4}
+    assert shown(Config()) == (0, 0)
+    assert shown(Config.from_dict(meta)) == shown(CLEAN.updated(meta)) == (1, 1)
+    assert shown(Config.from_dict(meta | {"preset": "general"})) == (1, 1)
+    blind = Config.from_dict({"inputs.prev_rewards": 0}).updated(meta)
+    assert shown(blind) == shown(Config.from_dict(blind.to_dict())) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"map": {"size": {"x": 9}}}, {"n": 1, "map": {"pay": 3, "size": {"x": 9, "y": 2}}}),
+        ({"map": {"size": 9}}, {"n": 1, "map": {"pay": 3, "size": 9}}),
+        ({"n": {"a.b": 2}, "map": {}}, {"n": {"a.b": 2}, "map": {}}),
+        ({"n": {"a": 2}, "map": None}, {"n": {"a": 2}, "map": None}),
+        ({}, {}),
+    ],
+)
+def test_arguments_are_laid_over_others_by_one_rule(changes, expected):
+    kwargs = {"n": 1, "map": {"pay": 3, "size": {"x": 1, "y": 2}}}
+    config = Config.from_dict({"env.kwargs": kwargs}).updated({"env.kwargs": changes})
+    assert config.env.kwargs == overlay(kwargs, changes) == expected
+
+
+@pytest.mark.parametrize(("typed", "meant"), [("Auto", "auto"), ("off", False), (1, True)])
+def test_a_switch_that_may_be_auto(typed, meant):
+    assert Config.from_dict({"inputs.normalize_obs": typed}).inputs.normalize_obs == meant

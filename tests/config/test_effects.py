@@ -41,6 +41,7 @@ NUMBER_KEYS = {
 ELSEWHERE = {"checkpoint_every", "num_devices", "check_memory", "tensorboard", "loggers", "network"}
 ELSEWHERE |= {"core.kwargs", "encoder.kind", "encoder.kwargs", "algorithm", "algorithm_kwargs"}
 ELSEWHERE |= {"keep_every", "keep_checkpoints", "init_from", "init_checkpoint", "freeze"}
+ELSEWHERE |= {"inputs.normalize_prev_rewards", "actor_critic.skip_around_encoder"}
 SECTIONS_ELSEWHERE = ("env.", "eval.", "vmpo.", "optimizer.", "aux.")
 
 

@@ -97,7 +97,7 @@ def test_continuous_actions_are_learned_and_a_run_resumes_bit_for_bit(algorithm,
     if algorithm == "vmpo":
         settings |= {"vmpo": {"eps_alpha_std": 0.001}, "ppo.learning_rate": 0.01}
     else:
-        settings |= {"optimizer.kind": "muon", "ppo": {"learning_rate": 0.02, "kl_coef": 0}}
+        settings |= {"optimizer.kind": "muon", "ppo": {"learning_rate": 0.005, "kl_coef": 0}}
         settings |= {"aux": {"reward": {}, "next_obs": {"weight": 0.5}}}
     run = train(settings, env=parts.Aim())
     assert run.metrics["charts/episodic_return"][0] < -0.5
@@ -125,7 +125,12 @@ def test_the_built_in_auxiliary_losses_by_hand():
         return module.apply({"params": params}, jnp.array([[[3.0]]]), inputs)[0, 0]
 
     assert loss(RewardLoss(spec, 1), [[1.0], [2]], [[100.0, 1, 0.5]]) == (4 * 1.5 - 2) ** 2 / 2
-    assert loss(NextObsLoss(spec, 1), [[0.25]], [[1.0], [100], [1], [2]]) == (1.25 - 0.25) ** 2 / 2
+    assert (
+        loss(NextObsLoss(spec, 1, symlog=False), [[0.25]], [[1.0], [100], [1], [2]])
+        == (1.25 - 0.25) ** 2 / 2
+    )
+    inputs["next"] = Window(jnp.array([[[1 - np.e**9]]]), real)
+    assert_close(loss(NextObsLoss(spec, 1), [[0.0]], [[0.0]] * 4), 9**2 / 2)
 
 
 def aux_of(view, reduce=lambda x: x):
@@ -198,6 +203,19 @@ class Deep(GTrXL):
 def test_a_setting_that_will_not_count_gets_a_notice(settings, notice):
     with pytest.warns(UserWarning, match=notice):
         gtrxl.Trainer({"check_memory": False} | settings, env=Ragged())
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"core.kind": "gru"},
+        {"preset": "general", "core.kind": "lstm", "algorithm": "vmpo"},
+        {"preset": "general", "encoder.kind": parts.Linear},
+    ],
+)
+def test_a_right_run_gets_no_notice(settings):
+    gtrxl.Trainer({"check_memory": False} | settings, env=Ragged())
 
 
 def test_an_argument_that_overrides_the_config_gets_a_notice():
@@ -299,12 +317,12 @@ def test_an_optimiser_that_cannot_follow_the_rate_says_so():
     assert_close(moves(optax.sgd(2.0)), (np.full((2, 2), 2), False))
 
 
-def test_muon_is_optaxs_and_adamw_decays():
+def test_muon_is_optaxs_on_adams_scale_and_adamw_decays():
     params = {"w": jnp.ones((2, 2))}
-    theirs = optax.contrib.muon(0.1)
+    theirs = optax.contrib.muon(0.4)
     step = theirs.update({"w": jnp.eye(2)}, theirs.init(params), params)[0]["w"][0, 0]
     assert_close(moves(None, optimizer={"kind": "muon"})[0][0, 0], -step, 1e-6)
-    assert moves(None, optimizer={"kind": "muon"})[0][0, 1] < 0.04
+    assert 0.1 <= moves(None, optimizer={"kind": "muon"})[0][0, 1] < 0.16
     decayed = moves(None, optimizer={"kind": "adamw", "kwargs": {"weight_decay": 1}})
     assert_close(decayed[0][0], np.array([0.2, 0.2]))
 

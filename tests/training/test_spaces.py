@@ -46,9 +46,7 @@ def test_every_kind_of_leaf_with_every_view(tmp_path):
     )
     inputs = {"prev_actions": 2, "prev_rewards": 1, "frame_stack": 2, "normalize_obs": True}
     settings = {"inputs": inputs, "actor_critic.free_log_std": False} | PLAIN
-    with pytest.warns(UserWarning, match=r"text is left out.*\['z'\]\[1\]") as caught:
-        run = train(settings, tmp_path, env=lambda: Sampled(observations, actions))
-    assert len([w for w in caught if "text" in str(w.message)]) == 1
+    run = train(settings, tmp_path, env=lambda: Sampled(observations, actions))
     assert run.metrics["losses/replay_error"].max() < 1e-4
     agent = gtrxl.load(tmp_path).agent
     assert agent.spec.action_space == actions

@@ -97,13 +97,13 @@ def test_each_run_computes_what_its_code_says_now():
 
 
 class Scaled(Counter):
-    def __init__(self, reward=1.0, obs=1.0):
+    def __init__(self, reward=1.0):
         super().__init__()
-        self.factors = reward, obs
+        self.factor = reward
 
     def step(self, action):
         obs, reward, *rest = super().step(action)
-        return obs * self.factors[1], self.factors[0] * (reward + action), *rest
+        return obs, self.factor * (reward + action), *rest
 
 
 def test_the_size_of_rewards_does_not_matter():
@@ -116,10 +116,11 @@ def test_the_size_of_rewards_does_not_matter():
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(weights(0)))
 
 
-def test_large_observations_get_a_notice_that_names_the_cure():
-    with pytest.warns(UserWarning, match="inputs.normalize_obs") as notices:
-        train(NONE | {"env.kwargs.obs": 1e6}, env=Scaled)
-    assert not any("core" in str(notice.message) for notice in notices)
+def test_episodes_that_go_on_are_logged_apart():
+    metrics = train(NONE | {"total_timesteps": 96}, env=Constant()).metrics
+    assert metrics["charts/episodic_return"].tolist() == [5, 5]
+    assert metrics["charts/running_return"].tolist() == [2, 4]
+    assert metrics["charts/running_length"].tolist() == [2, 4]
 
 
 def test_a_long_episodes_return_is_summed_exactly():

@@ -1,6 +1,7 @@
 """Warm starts, frozen parts, and the checkpoints that are kept."""
 
 import shutil
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import gtrxl
 from gtrxl import UsageError
 from gtrxl.storage.folder import best_update
+from gtrxl.storage.source import with_source
 from tests.helpers import assert_same, tiny, train
 
 SETTINGS = {
@@ -106,3 +108,25 @@ def test_a_bad_start_is_refused_and_writes_nothing(source, tmp_path, settings, m
     with pytest.raises(UsageError, match=message):
         gtrxl.train(config, tmp_path / "run")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_warm_start_is_shaped_as_its_source_unless_told_otherwise(source):
+    run = source[0]
+    settings = {"env.id": SETTINGS["env.id"], "init_from": run.run_dir, "preset": "general"}
+    trainer = gtrxl.Trainer(settings | {"rollout.num_steps": 2})
+    agent = trainer.agent(trainer.init(jax.random.key(0)))
+    assert agent.network == run.agent.network
+    assert_same(agent.variables, run.agent.variables)
+    assert trainer.config.optimizer.kind == "muon"
+    told = with_source(gtrxl.Config.from_dict(settings | {"encoder.activation": "tanh"}))
+    assert (told.encoder.activation, told.encoder.hidden_dims) == ("tanh", (8,))
+    meta = with_source(gtrxl.Config.from_dict(settings | {"env.episodes_per_task": 2}))
+    assert meta.inputs.prev_rewards == 1
+
+
+def test_a_warm_start_imports_nothing_that_only_its_source_names():
+    settings = {"init_from": Path(__file__).parents[1] / "formats/v2_own_encoder"}
+    with pytest.raises(UsageError, match=r"encoder.kind of init_from.*would run its code"):
+        with_source(gtrxl.Config.from_dict(settings))
+    named = settings | {"encoder.kind": "tests.formats.parts:OnlySeen"}
+    assert with_source(gtrxl.Config.from_dict(named)).env.text_features == 0
