@@ -2,8 +2,9 @@
 
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import count
 from typing import Any
 
 import jax
@@ -22,6 +23,8 @@ from gtrxl.storage.metrics import Row, mean_where
 MAX_STEPS = 100_000
 SCAN_STEPS = 16  # of a JAX environment, between looks at whether every episode has ended
 
+Episode = tuple[float, int, dict[str, float] | None]  # its return, length and info; None if cut off
+
 
 @dataclass(frozen=True, repr=False)
 class Evaluation:
@@ -31,6 +34,7 @@ class Evaluation:
     lengths: np.ndarray
     info: dict[str, np.ndarray]  # the numbers in each episode's last info
     scores: dict[str, float] = field(default_factory=dict)  # of all the episodes together
+    cut_off: int = 0  # how many were stopped at max_steps, and count with what they had by then
 
     def __repr__(self) -> str:
         means = {key: mean_where(x) for key, x in self.info.items()} | self.scores
@@ -38,6 +42,7 @@ class Evaluation:
         return (
             f"mean return {self.returns.mean():.4g} (deviation {self.returns.std():.3g}), "
             f"mean length {self.lengths.mean():.4g}{extras} over {len(self.returns)} episodes"
+            + (f", of which {self.cut_off} were cut off" if self.cut_off else "")
         )
 
 
@@ -64,15 +69,19 @@ class Player:
             raise UsageError(f"num_episodes is {num_episodes}, expected at least 1")
         self.num_episodes, self.spec, self.scores = num_episodes, factory.spec, factory.scores
         self.pure = factory.jax_env is not None
-        self.rows = factory.size or min(num_episodes, 128 if self.pure else min(most, 16))
-        self.env = factory.vector(self.rows, workers)
+        rows = factory.size or min(num_episodes, 128 if self.pure else min(most, 16))
+        self.rows = rows + -rows % factory.agents  # of whole games
+        self.env = replace(factory, use="evaluation").vector(self.rows, workers)
         self._reset = SharedJit(self.env.reset) if self.pure else self.env.reset
         self._scans: dict[Any, SharedJit] = {}
 
     def first_episodes(
         self, model: Model, variables: PyTree, seed: int, wave: int, max_steps: int, **how: bool
     ) -> Iterator[tuple[Steps, np.ndarray, np.ndarray]]:
-        """Steps from a reset on; which are in their row's first episode; and which end it."""
+        """Steps from a reset on; which are in their row's first episode; and which end it.
+
+        If one episode is asked for, only the first row that is in play counts.
+        """
         if seed < 0 or max_steps < 1:
             raise UsageError(
                 f"seed is {seed} and max_steps is {max_steps}: expected at least 0, and at least 1"
@@ -87,7 +96,11 @@ class Player:
             playing, steps = self._advance(model, variables, playing, how)
             after = steps.transition
             ended = after.recorded.ended if after.recorded else after.terminated | after.truncated
-            live = going & (ended.cumsum(axis=1) == ended)
+            idle = np.zeros_like(ended) if after.idle is None else after.idle
+            ended = np.where(idle, after.truncated, ended)  # a game may end without this agent
+            if self.num_episodes == 1 and not taken:
+                going[:, 0] = np.arange(self.rows) == idle[:, 0].argmin()
+            live = going & (ended.cumsum(axis=1) == ended) & ~idle
             live[:, max_steps - taken :] = False
             yield steps, live, live & ended
             going, taken = going & ~ended.any(axis=1, keepdims=True), taken + ended.shape[1]
@@ -96,27 +109,24 @@ class Player:
         self, model: Model, variables: PyTree, seed: int, deterministic: bool, max_steps: int
     ) -> Evaluation:
         """In waves of one episode for each row, so that short episodes are not favoured."""
-        count, info = self.num_episodes, dict[str, np.ndarray]()
-        shape = (-(-count // self.rows), self.rows)
-        returns, lengths, finished = np.zeros(shape), np.zeros(shape, int), np.zeros(shape, bool)
-        for wave in range(shape[0]):
-            for (_, _, after), live, ends in self.first_episodes(
-                model, variables, seed, wave, max_steps, deterministic=bool(deterministic)
-            ):
-                returns[wave] += after.reward.sum(axis=1, where=live, dtype=float)
-                lengths[wave] += live.sum(axis=1)
-                finished[wave] |= (rows := ends.any(axis=1))
-                if after.recorded:
-                    returns[wave, rows] = after.recorded.total[ends]
-                    lengths[wave, rows] = after.recorded.length[ends]
-                for name, values in after.info.items() if rows.any() else ():
-                    info.setdefault(name, np.full(shape, np.nan))[wave, rows] = values[ends]
-        if not finished.flat[:count].all():
-            warnings.warn(f"some episodes were cut off at {max_steps:,} steps", stacklevel=3)
-        info = {name: values.flat[:count] for name, values in info.items()}
+        episodes: list[Episode] = []
+        waves = count()
+        while len(episodes) < self.num_episodes:
+            how = {"deterministic": bool(deterministic)}
+            steps = self.first_episodes(model, variables, seed, next(waves), max_steps, **how)
+            episodes += _episodes(steps, self.rows)
+        returns, lengths, infos = zip(*episodes[: self.num_episodes], strict=True)
+        if cut_off := infos.count(None):
+            warnings.warn(
+                f"{cut_off} of {len(infos)} episodes were cut off at {max_steps:,} steps, and "
+                "count with their returns so far",
+                stacklevel=3,
+            )
+        names = dict.fromkeys(name for each in infos for name in each or ())
+        info = {name: np.array([(x or {}).get(name, np.nan) for x in infos]) for name in names}
         means = {name: mean_where(values) for name, values in info.items()}
         scores = {name: float(x) for name, x in self.scores(means).items()} if means else {}
-        return Evaluation(returns.flat[:count], lengths.flat[:count], info, scores)
+        return Evaluation(np.array(returns), np.array(lengths), info, scores, cut_off)
 
     def close(self) -> None:
         self.env.close()
@@ -132,6 +142,22 @@ class Player:
         steps, faults = jax.device_get(results)
         raise_faults(faults)
         return playing, steps
+
+
+def _episodes(steps: Iterator[tuple[Steps, Any, Any]], rows: int) -> list[Episode]:
+    """The first episode of each row that played one. The environment's own count wins."""
+    returns, lengths, infos = np.zeros(rows), np.zeros(rows, int), dict[int, dict[str, float]]()
+    for taken, live, ends in steps:
+        after = taken.transition
+        returns += after.reward.sum(axis=1, where=live, dtype=float)
+        lengths += live.sum(axis=1)
+        if after.recorded:  # on the host, and so of one step
+            known = live & (after.recorded.length > 0)
+            returns[known[:, 0]] = after.recorded.total[known]
+            lengths[known[:, 0]] = after.recorded.length[known]
+        for row, t in zip(*np.nonzero(ends), strict=True):
+            infos[row] = {name: float(values[row, t]) for name, values in after.info.items()}
+    return [(returns[row], lengths[row], infos.get(row)) for row in np.flatnonzero(lengths)]
 
 
 def _scan(

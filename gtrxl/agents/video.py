@@ -20,7 +20,7 @@ from gtrxl.agents.player import Player
 from gtrxl.agents.timeline import timeline
 from gtrxl.envs import spaces
 from gtrxl.envs.factory import EnvFactory, EnvLike
-from gtrxl.envs.gym_row import close_env
+from gtrxl.envs.lease import Lease
 from gtrxl.envs.meta import JaxEpisodes
 from gtrxl.errors import UsageError, require_packages
 from gtrxl.storage.files import PathLike, output_file, write_file
@@ -75,8 +75,8 @@ def film(
                 agent.model, agent.variables, seed, 0, max_steps, **how
             ):
                 steps = seen.obs, decision.action, after.reward, after.next_obs
-                for t in np.flatnonzero(live[0]):
-                    yield jax.tree.map(itemgetter((0, t)), steps)
+                for at in zip(*np.nonzero(live), strict=True):
+                    yield jax.tree.map(itemgetter(at), steps)
 
     factory, kwargs, _ = open_factory(agent, env, env_kwargs)
     task: Any = factory.jax_env.env if isinstance(factory.jax_env, JaxEpisodes) else factory.jax_env
@@ -106,11 +106,10 @@ def film(
 
 def _rendering(factory: EnvFactory) -> tuple[str | None, Mapping[str, Any]]:
     """The render mode and the metadata of a single gymnasium environment."""
-    if factory.make is None or factory.batched:
+    if factory.jax_env or factory.batched or factory.agents > 1:
         return None, {}
-    env = factory.single()
-    close_env(env)
-    return env.render_mode, env.metadata
+    with closing(factory.lease()) as lease:
+        return lease.env.render_mode, lease.env.metadata
 
 
 class _Filmed(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -131,7 +130,13 @@ class _Filmed(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 def _from_gymnasium(factory: EnvFactory, play: Callable[..., Iterator[Any]]) -> Iterator[Any]:
     frames: list[Any] = []
-    for _ in play(replace(factory, make=lambda: _Filmed(factory.single(), frames), probe=None)):
+
+    def make() -> Lease:
+        lease = factory.lease()
+        lease.env = _Filmed(lease.env, frames)
+        return lease
+
+    for _ in play(replace(factory, make=make, spare=[])):
         yield from frames
         frames.clear()
 

@@ -1,27 +1,28 @@
-"""From an id, a factory or a JAX environment to a batch of environments."""
+"""From an id, a function or a JAX environment to a batch of environments."""
 
-import inspect
 import math
-import warnings
-import weakref
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, field
+from contextlib import ExitStack, closing
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
+from gymnasium.vector import SyncVectorEnv
 
 from gtrxl.config.names import import_name
 from gtrxl.envs import foreign, masks, suites
-from gtrxl.envs.batched import Batched, first_row
-from gtrxl.envs.gym_row import BORROWED, Env, close_env, require_unused
-from gtrxl.envs.gym_vector import GymVector
+from gtrxl.envs import info as infos
+from gtrxl.envs.copies import Copies
+from gtrxl.envs.gym_vector import GymVector, Use, seeded_reset
 from gtrxl.envs.gymnax import Gymnax
 from gtrxl.envs.jax_env import JaxEnv, checked
+from gtrxl.envs.lease import Lease, borrowed_by
 from gtrxl.envs.meta import GymEpisodes, JaxEpisodes, return_keys
-from gtrxl.envs.pool import Pool
+from gtrxl.envs.pool import Pool, is_pool
+from gtrxl.envs.rows import Single, first_agent
 from gtrxl.envs.sandbox import Sandbox
 from gtrxl.envs.spec import Spec
 from gtrxl.envs.vector import VectorEnv
@@ -30,37 +31,17 @@ from gtrxl.errors import UsageError
 if TYPE_CHECKING:
     from gtrxl.config.schema import EnvConfig
 
-EnvLike = str | JaxEnv | gymnasium.vector.VectorEnv | Callable[..., Any]
-GYMNASIUM: Any = (gymnasium.Env, gymnasium.vector.VectorEnv)
+EnvLike = str | JaxEnv | gymnasium.vector.VectorEnv | foreign.ParallelGame | Callable[..., Any]
+Describe = Callable[[Any, Mapping[str, Any]], Spec]  # from spaces, and the info of a reset
 
-# The start of an id: the module that registers it, and the package that holds the module.
+# The start of an id: the module that registers it with gymnasium, and the package that has it.
 FAMILIES = {
     "popgym-": ("popgym", "popgym"),
     "MiniGrid-": ("minigrid", "minigrid"),
     "BabyAI-": ("minigrid", "minigrid"),
     "ALE/": ("ale_py", "ale-py"),
+    "gtrxl/": ("gtrxl.tasks", "gtrxl"),
 }
-
-
-class Probe:
-    """The environment that was opened to learn the spec, while a batch may still need it.
-
-    A function may return the same environment every time, which then must not be closed first.
-    One that no batch takes is closed with this object.
-    """
-
-    def __init__(self, env: Env):
-        self.env: Env | None = env
-        self._close = weakref.finalize(self, close_env, env)
-
-    def take(self) -> Env | None:
-        self._close.detach()
-        env, self.env = self.env, None
-        return env
-
-    def close(self) -> None:
-        self._close()
-        self.env = None
 
 
 @dataclass(frozen=True)
@@ -68,12 +49,14 @@ class EnvFactory:
     """An environment that is known to work, from which batches are made."""
 
     spec: Spec
-    jax_env: JaxEnv | None
-    make: Callable[[], Env] | None
-    probe: Probe | None = field(default=None, compare=False)
+    jax_env: JaxEnv | None = None
+    make: Callable[[], Lease] | None = None
     episodes_per_task: int = 1
     batched: bool = False  # whether `make` gives a vector environment
     size: int | None = None  # its number of rows, unless it can have any
+    agents: int = 1  # the rows that each copy of a game takes
+    use: Use = "bootstrapping"
+    spare: list[Lease] = field(default_factory=list, compare=False)  # opened to learn the spec
     reported: set[str] = field(default_factory=set, compare=False)  # info that is not logged
 
     def vector(self, size: int, workers: bool = False, seed: int = 0) -> VectorEnv:
@@ -83,14 +66,23 @@ class EnvFactory:
             from gtrxl.envs.jax_vector import JaxVector
 
             return JaxVector(self.jax_env, self.spec, self.reported)
-        if self.batched:
-            with Sandbox(seed):
-                return Batched(self.single(), self.spec, self.reported)
         assert self.make is not None
-        if workers or size > 1:
-            self.close()
-        make = self.make if workers or size > 1 else self.single
-        return GymVector(make, self.spec, size, workers, seed, self.reported)
+        env: Any = Copies(self.spec, size, self.agents)
+        with ExitStack() as stack:
+            stack.callback(env.close)
+            if self.batched:
+                with Sandbox(seed):
+                    theirs = stack.enter_context(closing(self.lease())).env
+                if type(theirs) is SyncVectorEnv:  # which adds nothing to its rows
+                    env.here = [Single(row, self.spec) for row in theirs.envs]
+                else:
+                    env = _steppable(theirs)
+            else:
+                if not workers:
+                    env.open_here(self.lease, seed)
+                self.close()
+                env.open_in_workers(self.make, seed)
+            return GymVector(env, self.spec, stack.pop_all().close, self.use, self.reported)
 
     def require(self, size: int, workers: bool) -> None:
         """Refuse a batch that cannot be made."""
@@ -101,6 +93,11 @@ class EnvFactory:
             raise UsageError(
                 f"the vector environment has {self.size} rows, but rollout.num_envs asks for {size}"
             )
+        if size % self.agents:
+            raise UsageError(
+                f"each of the game's {self.agents} agents takes a row, so rollout.num_envs must be "
+                f"a multiple of {self.agents}, not {size}"
+            )
 
     def scores(self, means: Mapping[str, Any]) -> dict[str, Any]:
         """What follows from the means of `info` over many episodes, as a suite's score does."""
@@ -109,23 +106,22 @@ class EnvFactory:
         keys = return_keys(self.episodes_per_task) if self.episodes_per_task > 1 else []
         return found | {key: means.get(key, math.nan) for key in keys}
 
-    def single(self) -> Env:
-        """What `make` gives, for the caller to close."""
+    def lease(self) -> Lease:
+        """One environment that is not in JAX, for the caller to close."""
         assert self.make is not None
-        env = self.probe.take() if self.probe else None
-        return self.make() if env is None else env
+        return self.spare.pop() if self.spare else self.make()
 
     def close(self) -> None:
         """Closes now what would be closed when the factory is dropped. Batches stay open."""
-        if self.probe:
-            self.probe.close()
+        while self.spare:
+            self.spare.pop().close()
 
 
 def open_as(options: "EnvConfig", env: EnvLike, kwargs: Mapping[str, Any]) -> EnvFactory:
     """`env`, to be read as a run with these options reads its own."""
-    return open_env(
-        env, kwargs, options.action_mask_key, options.num_symbols, options.episodes_per_task
-    )
+    reading = options.action_mask_key, options.num_symbols, options.episodes_per_task
+    factory = open_env(env, kwargs, *reading, options.text_features)
+    return factory if options.bootstrap_truncated else replace(factory, use="training")
 
 
 def open_env(
@@ -134,94 +130,99 @@ def open_env(
     mask_key: str | None,
     symbols: int | None = None,
     episodes_per_task: int = 1,
+    text: int = 128,
 ) -> EnvFactory:
     """Make one environment and reset it, to learn its spec."""
-    maker = _find(env) if isinstance(env, str) else env
-    options = mask_key, symbols, episodes_per_task
-    if not callable(maker):
-        if kwargs:
-            raise UsageError("env.kwargs cannot apply to an environment that is already made")
-        if isinstance(maker, gymnasium.vector.VectorEnv):
-            return open_env(lambda: maker, {}, *options)
-        if isinstance(maker, gymnasium.Env):
-            raise UsageError("pass a function that makes a new gymnasium.Env, not an environment")
-        return _open_jax(maker, *options)
+    describe = partial(Spec.of, mask_key=mask_key, symbols=symbols, text_features=text)
+    maker = _maker(_find(env) if isinstance(env, str) else env, kwargs)
     make, sandbox = partial(_make, maker, str(env), dict(kwargs)), Sandbox(0)
-    unused = sandbox.fingerprint()
-    BORROWED.update((id(x.unwrapped), x.unwrapped) for x in _held_by(maker))
+    borrowed, unused = borrowed_by(maker), sandbox.fingerprint()
     with sandbox:
         made = make()
-    if not isinstance(made, GYMNASIUM):
-        return _open_jax(made, *options)
-    task = getattr(made.unwrapped, "jax_env", None)
-    if isinstance(env, str) and isinstance(task, JaxEnv) and _is_bare(made):
-        return _open_jax(task, *options)
-    require_unused(made)
+    if isinstance(env, str) and isinstance(made, gymnasium.Env) and _is_bare(made):
+        task = getattr(made.unwrapped, "jax_env", None)
+        made = task if isinstance(task, JaxEnv) else made
+    if not foreign.runs_on_host(made):
+        return _open_jax(made, describe, episodes_per_task)
+    # A function may give the same environment every time, which then must stay open. A new one is
+    # made again, so that what it draws follows the run's seed.
     is_new = isinstance(maker, type) or getattr(maker, "func", None) is gymnasium.make
-    is_new |= sandbox.fingerprint() != unused  # and what it drew must follow the run's seed
-    with ExitStack() as closer:
-        probe = closer.enter_context(closing(Probe(made)))
+    is_new |= sandbox.fingerprint() != unused
+    with ExitStack() as stack:
+        lease = stack.enter_context(closing(_leased(lambda: made, borrowed, episodes_per_task)))
         with sandbox:
-            factory = _open_gymnasium(make, probe, *options)
-        if not is_new:
-            closer.pop_all()
-    return factory
+            facts = _probe(lease.env, describe)
+        spare = [] if is_new or lease.id in borrowed else [lease]
+        if spare:
+            stack.pop_all()
+    make = partial(_leased, make, borrowed, episodes_per_task)
+    return EnvFactory(**facts, make=make, episodes_per_task=episodes_per_task, spare=spare)
 
 
-def _open_gymnasium(
-    make: Any, probe: Probe, mask_key: str | None, symbols: int | None, episodes: int
-) -> EnvFactory:
-    env: Any = probe.env
-    if isinstance(env, gymnasium.vector.VectorEnv):
-        if episodes > 1:
-            raise UsageError(
-                "env.episodes_per_task needs single environments, not a vector of them"
-            )
-        spec = Spec.of(*first_row(env), mask_key, symbols)
-        size = None if isinstance(env, Pool) else env.num_envs
-        return EnvFactory(spec, None, make, probe, batched=True, size=size)
-    _, info = foreign.checked_reset(env, seed=0)
-    if env.has_wrapper_attr(masks.METHOD):
-        info = {masks.METHOD: None, **info}
-    spec = Spec.of(env, info, mask_key, symbols)
+def _leased(make: Callable[[], Any], borrowed: set[int], episodes: int) -> Lease:
+    lease = Lease(make(), borrowed)
     if episodes > 1:
-        probe.env, make = GymEpisodes(env, episodes), partial(_in_tasks, make, episodes)
-        spec = Spec.of(probe.env, info, mask_key, symbols)
-    return EnvFactory(spec, None, make, probe, episodes)
+        lease.env = GymEpisodes(lease.env, episodes)
+    return lease
 
 
-def _in_tasks(make: Callable[[], Env], episodes: int) -> Env:
-    return GymEpisodes(make(), episodes)
+def _probe(env: Any, describe: Describe) -> dict[str, Any]:
+    """The fields of the factory that a reset shows."""
+    with foreign.without_running_statistics(env):
+        if foreign.is_game(env):
+            row = foreign.shared_spaces(env)
+            info = foreign.checked_reset(env, seed=0)[1].get(first_agent(env)) or {}
+            return {"spec": describe(row, info), "agents": len(env.possible_agents)}
+        if not isinstance(env, gymnasium.vector.VectorEnv):
+            info = masks.with_method(env, foreign.checked_reset(env, seed=0)[1])
+            return {"spec": describe(env, info)}
+        row = foreign.single_spaces(stepped := _steppable(env))
+        info = infos.by_row(seeded_reset(stepped, range(env.num_envs))[1], env.num_envs)[0]
+        spec = describe(row, info | ({masks.METHOD: None} if foreign.masks_of_rows(env) else {}))
+        return {"spec": spec, "batched": True, "size": None if type(env) is Pool else env.num_envs}
 
 
-def _open_jax(env: Any, mask_key: str | None, symbols: int | None, episodes: int) -> EnvFactory:
+def _steppable(env: Any) -> Any:
+    return Pool(env) if is_pool(env) and type(env) is not Pool else env
+
+
+def _open_jax(env: Any, describe: Describe, episodes: int) -> EnvFactory:
     import jax
 
     if isinstance(env, tuple) and len(env) == 2 and foreign.is_gymnax(env[0]):
         env = Gymnax(*env)
     env = foreign.require_jax_env(Gymnax(env) if foreign.is_gymnax(env) else env)
-    keys: list[str] = []
+    info: dict[str, Any] = {}
     key = jax.ShapeDtypeStruct((2,), "uint32")
-    jax.eval_shape(lambda key: keys.extend(checked("reset", env.reset(key))[1].info), key)
-    spec = Spec.of(env, dict.fromkeys(keys), mask_key, symbols)
-    if hasattr(env, masks.METHOD) and mask_key and spec.choices and not spec.mask_in:
-        warnings.warn(
-            f"a JaxEnv's {masks.METHOD} is not called: put the mask in the info of its TimeStep",
-            stacklevel=3,
+    jax.eval_shape(lambda key: info.update(checked("reset", env.reset(key))[1].info), key)
+    spec, own = describe(env, info), env.env if isinstance(env, Gymnax) else env
+    if hasattr(own, masks.METHOD) and spec.mask_key and spec.choices and not spec.mask_in:
+        raise UsageError(
+            f"an environment in JAX cannot give its masks by a method {masks.METHOD}: put the mask "
+            f"under {spec.mask_key!r} in its observation, or in the info of every TimeStep. "
+            "To train without masks, set env.action_mask_key = null"
         )
     if episodes > 1:
         env = JaxEpisodes(env, episodes)
-        spec = Spec.of(env, dict.fromkeys(keys), mask_key, symbols)
-    return EnvFactory(spec, env, None, episodes_per_task=episodes)
+    return EnvFactory(describe(env, info), env, episodes_per_task=episodes)
 
 
-def _held_by(function: Any) -> list[Any]:
-    """The environments that a function names before it is called, as `lambda: env` does."""
-    with suppress(TypeError, ValueError):
-        names = inspect.getclosurevars(function)
-        held = *names.nonlocals.values(), *names.globals.values(), *(function.__defaults__ or ())
-        return [x for x in held if isinstance(x, GYMNASIUM)]
-    return []
+def _maker(env: Any, kwargs: Mapping[str, Any]) -> Callable[..., Any]:
+    if callable(env):
+        return env
+    if kwargs:
+        raise UsageError("env.kwargs cannot apply to an environment that is already made")
+    if isinstance(env, gymnasium.Env) and not isinstance(env, gymnasium.vector.VectorEnv):
+        raise UsageError("pass a function that makes a new gymnasium.Env, not an environment")
+    return partial(_copy_of, env) if foreign.is_game(env) else lambda: env
+
+
+def _copy_of(game: Any) -> Any:
+    try:
+        return deepcopy(game)
+    except Exception as error:
+        advice = "pass a function that makes a new one"
+        raise UsageError(f"the game cannot be copied ({error!r}): {advice}") from error
 
 
 def _make(maker: Callable[..., Any], name: str, kwargs: dict[str, Any]) -> Any:
@@ -250,14 +251,10 @@ def _find(name: str) -> Any:
                     import_module(module)
                 except ImportError:
                     raise UsageError(f"{name} needs a package: pip install {package}") from None
-    if name.startswith("gtrxl/"):
-        import_module("gtrxl.tasks")
     # A worker gets the registry's entry, as it may not know an id that was registered here.
     return partial(gymnasium.make, gymnasium.registry.get(name, name), disable_env_checker=True)
 
 
-def _is_bare(env: Env) -> bool:
+def _is_bare(env: Any) -> bool:
     """Whether no wrapper changes what the environment does, so that its JAX form is the same."""
-    while isinstance(env, gymnasium.wrappers.OrderEnforcing):
-        env = env.env
-    return env is env.unwrapped
+    return all(isinstance(x, gymnasium.wrappers.OrderEnforcing) for x in foreign.layers(env)[:-1])

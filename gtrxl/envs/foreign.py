@@ -1,12 +1,17 @@
-"""Says what an environment of another interface is, and what to do about it."""
+"""Tells what kind of environment a user has given, and refuses what cannot be honoured."""
 
 import inspect
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, Protocol
 
 import gymnasium
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 
+from gtrxl.envs import masks, spaces
 from gtrxl.envs.jax_env import JaxEnv
 from gtrxl.errors import UsageError
 
@@ -22,18 +27,24 @@ OLD_INTERFACE = re.compile(
 )
 
 
-def checked_reset(env: gymnasium.Env[Any, Any], **seed: Any) -> tuple[Any, Mapping[str, Any]]:
-    return _checked("reset", 2, env.reset, **seed)
+class ParallelGame(Protocol):
+    """A PettingZoo `ParallelEnv`. pettingzoo itself is not imported."""
+
+    possible_agents: list[Any]
 
 
-def checked_step(env: gymnasium.Env[Any, Any], action: Any) -> tuple[Any, ...]:
-    return _checked("step", 5, env.step, action)
+def checked_reset(env: Any, **arguments: Any) -> tuple[Any, Any]:
+    return _checked(env, "reset", 2, **arguments)
 
 
-def _checked(name: str, count: int, call: Any, *args: Any, **kwargs: Any) -> Any:
+def checked_step(env: Any, action: Any) -> tuple[Any, ...]:
+    return _checked(env, "step", 5, action)
+
+
+def _checked(env: Any, name: str, count: int, *args: Any, **kwargs: Any) -> Any:
     """The `count` results of a reset or a step. An info of None is an empty one."""
     try:
-        result = call(*args, **kwargs)
+        result = getattr(env, name)(*args, **kwargs)
     except (TypeError, ValueError) as error:
         if not _is_mismatch(error):
             raise
@@ -42,6 +53,8 @@ def _checked(name: str, count: int, call: Any, *args: Any, **kwargs: Any) -> Any
         ) from error
     if isinstance(result, (tuple, list)) and len(result) == count:
         if isinstance(result[-1], (dict, Mapping)):  # a dict is much quicker to tell
+            return result
+        if isinstance(env, VectorEnv) and isinstance(result[-1], list | tuple):
             return result
         if result[-1] is None:
             return *result[:-1], {}
@@ -61,6 +74,94 @@ def _is_mismatch(error: Exception) -> bool:
     return (handing_on or in_gymnasium) and OLD_INTERFACE.search(str(error)) is not None
 
 
+def layers(env: Any) -> list[Any]:
+    """The wrappers from the outermost, and last the environment inside them."""
+    return [env, *layers(env.env)] if isinstance(env, gymnasium.Wrapper | VectorWrapper) else [env]
+
+
+def of_rows(env: Any, name: str) -> tuple[Any, ...]:
+    """An attribute of each row of gymnasium's own vector environments, if all have it."""
+    return env.unwrapped.get_attr(name) if _rows_have(env, name) else ()
+
+
+def masks_of_rows(env: Any) -> Callable[[], Any] | None:
+    """What asks a vector environment for its masks, if it or its rows have that method."""
+    if _rows_have(env, masks.METHOD):
+        return partial(env.unwrapped.call, masks.METHOD)
+    return getattr(env, masks.METHOD, None) or getattr(env.unwrapped, masks.METHOD, None)
+
+
+def _rows_have(env: Any, name: str) -> bool:
+    theirs = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+    return theirs and all(env.unwrapped.call("has_wrapper_attr", name))
+
+
+@contextmanager
+def without_running_statistics(env: Any) -> Iterator[None]:
+    """Refuses a NormalizeObservation, at any depth, whose statistics move within."""
+
+    def counts() -> list[Any]:
+        own = [x.obs_rms for x in layers(env) if "obs_rms" in vars(x)]
+        return [getattr(x, "count", 0) for x in (*own, *of_rows(env, "obs_rms"))]
+
+    before = counts()
+    yield
+    if counts() != before:
+        raise UsageError(
+            "NormalizeObservation keeps its statistics in the environment, so evaluation, resuming "
+            "and predict would lose them. Remove it, as inputs.normalize_obs keeps them with the "
+            "agent; or give it fixed statistics, with update_running_mean = False"
+        )
+
+
+def single_spaces(env: Any) -> SimpleNamespace:
+    """The spaces of one row of a vector environment."""
+    for name in ("num_envs", "single_observation_space", "single_action_space"):
+        if getattr(env, name, None) is None:
+            raise UsageError(
+                f"the vector environment has no {name}: set num_envs, and one row's spaces as "
+                "single_observation_space and single_action_space. A PettingZoo game needs no "
+                "vector around it: pass the game itself"
+            )
+    observation = env.single_observation_space
+    has_text = any(spaces.is_text(leaf) for _, leaf, _ in spaces.leaves(observation))
+    if has_text and isinstance(env.unwrapped, AsyncVectorEnv) and env.unwrapped.shared_memory:
+        raise UsageError("AsyncVectorEnv passes text on only with shared_memory=False")
+    return SimpleNamespace(observation_space=observation, action_space=env.single_action_space)
+
+
+def shared_spaces(game: Any) -> SimpleNamespace:
+    """The spaces that all of a game's agents have."""
+    if not (agents := getattr(game, "possible_agents", None)):
+        raise UsageError("a PettingZoo game must list all of its agents in possible_agents")
+    shared = {}
+    for name in ("observation_space", "action_space"):
+        try:
+            each = {agent: getattr(game, name)(agent) for agent in agents}
+        except (AttributeError, TypeError) as error:
+            raise UsageError(f"a PettingZoo game needs a method {name}(agent): {error}") from error
+        shared[name] = first = each[agents[0]]
+        if others := [f"{agent!r} has {x}" for agent, x in each.items() if x != first]:
+            raise UsageError(
+                f"the agents share one policy, and so need one {name}, but {agents[0]!r} has "
+                f"{first} and {others[0]}. SuperSuit's padding wrappers make them alike"
+            )
+    return SimpleNamespace(**shared)
+
+
+def runs_on_host(env: Any) -> bool:
+    return isinstance(env, gymnasium.Env | VectorEnv) or is_game(env)
+
+
+def is_game(env: Any) -> bool:
+    return _is_pettingzoos(env, "ParallelEnv")
+
+
+def _is_pettingzoos(env: Any, name: str) -> bool:
+    kinds = ((x.__module__.partition(".")[0], x.__name__) for x in type(env).__mro__)
+    return ("pettingzoo", name) in kinds
+
+
 def is_gymnax(env: Any) -> bool:
     return hasattr(env, "default_params") and callable(getattr(env, "observation_space", None))
 
@@ -73,10 +174,10 @@ def require_jax_env(env: Any) -> JaxEnv:
             f"{name} is a vector environment, but no gymnasium.vector.VectorEnv. Pass one of "
             "those, or a function that makes a single environment"
         )
-    if hasattr(env, "possible_agents") or type(env).__module__.startswith("pettingzoo"):
+    if hasattr(env, "possible_agents") or _is_pettingzoos(env, "AECEnv"):
         raise UsageError(
-            f"{name} is a PettingZoo environment, of several agents. For one shared policy, make "
-            "its agents the rows of a gymnasium.vector.VectorEnv, as docs/suites.md shows"
+            f"{name} has several agents, but is no pettingzoo.ParallelEnv. For an AEC game, pass "
+            "its parallel_env, or convert it with pettingzoo.utils.aec_to_parallel"
         )
     if _takes(getattr(env, "step", None), 1) and not _takes(env.step, 3):
         raise UsageError(f"{name} steps like a gym environment, but is no gymnasium.Env. {PORT}")

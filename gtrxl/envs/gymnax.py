@@ -13,6 +13,11 @@ from gtrxl.envs.foreign import is_gymnax
 from gtrxl.envs.jax_env import TimeStep
 from gtrxl.errors import UsageError
 
+UNBATCHED = (
+    "A gymnax environment must not be batched already: pass it without the wrapper that does so, "
+    "and set rollout.num_envs"
+)
+
 
 class Gymnax:
     """`Gymnax(*gymnax.make("CartPole-v1"))`.
@@ -25,8 +30,14 @@ class Gymnax:
         import jax
 
         self.env, self.params = env, env.default_params if params is None else params
-        first = jax.eval_shape(lambda: env.reset(jax.random.PRNGKey(0), self.params)[0])
+        try:
+            first = jax.eval_shape(lambda: env.reset(jax.random.PRNGKey(0), self.params)[0])
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"its reset fails on one key ({error!s:.200}). {UNBATCHED}") from error
         self.observation_space = to_gymnasium(env.observation_space(self.params), first)
+        shape = self.observation_space.shape
+        if shape and first.shape[1:] == shape and len(first) > 1:
+            raise UsageError(f"its reset gives {len(first)} observations. {UNBATCHED}")
         self.action_space = to_gymnasium(env.action_space(self.params))
 
     def reset(self, key: Any) -> tuple[Any, TimeStep]:

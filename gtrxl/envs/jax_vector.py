@@ -78,8 +78,7 @@ class JaxVector:
 
     def _info(self, step: TimeStep) -> dict[str, jax.Array]:
         flat = infos.flatten(step.info, masks.candidates(self.spec.mask_key), jnp)
-        infos.report_unlogged((key for key, x in flat.items() if x is None), self.reported)
-        return {key: jnp.float32(x) for key, x in flat.items() if x is not None}
+        return {key: jnp.float32(x) for key, x in infos.loggable(flat, self.reported).items()}
 
     def _seen(self, step: TimeStep) -> tuple[Any, Any]:
         obs = spaces.conform(self.spec.raw_observation_space, step.obs, xp=jnp)

@@ -20,9 +20,12 @@ def candidates(key: str | None) -> tuple[str, ...]:
     return () if key is None else (key, METHOD) if key == DEFAULT_KEY else (key,)
 
 
-def from_method(env: Env[Any, Any]) -> Any:
+def with_method(env: Env[Any, Any], info: Mapping[str, Any]) -> Mapping[str, Any]:
+    """`info` with the mask that the environment's method gives now, if it has that method."""
+    if METHOD in info or not env.has_wrapper_attr(METHOD):
+        return info
     method = env.get_wrapper_attr(METHOD)
-    return method() if callable(method) else method
+    return {**info, METHOD: method() if callable(method) else method}
 
 
 def flatten(space: Space[Any], mask: Any, batch: tuple[int, ...], xp: Any) -> Any:

@@ -1,7 +1,10 @@
-"""RL²: several episodes of one task are one episode to the agent, who is told where each ends."""
+"""Meta-RL (RL²): to the agent, several episodes of one task are one, with a flag at each end."""
 
 import random
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -11,6 +14,7 @@ from gymnasium.spaces import Dict, Discrete
 from gtrxl.envs import spaces
 from gtrxl.envs.foreign import checked_reset, checked_step
 from gtrxl.envs.jax_env import JaxEnv, TimeStep, checked
+from gtrxl.envs.recorded import recorders
 from gtrxl.errors import UsageError
 
 FLAG = "new_episode"  # in the observation: 1 where an episode of the same task has just ended
@@ -34,11 +38,19 @@ def _flagged(space: gymnasium.Space[Any], obs: Any, flag: Any) -> dict[str, Any]
 
 
 class GymEpisodes(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """A task is a seed, of the global generators too: so use it where those are its own."""
+    """A task is what a reset draws from one seed. The steps draw afresh in every episode.
+
+    It seeds the global generators too, so use it where those are its own.
+    """
 
     def __init__(self, env: gymnasium.Env[Any, Any], count: int):
+        if not isinstance(env, gymnasium.Env) or isinstance(env, gymnasium.vector.VectorEnv):
+            raise UsageError(
+                "env.episodes_per_task needs single environments, not a vector or game"
+            )
         super().__init__(env)
         self.observation_space, self.count = _flagged_space(env.observation_space), count
+        self.recorded_key = recorders(env)[-1]._stats_key if recorders(env) else "episode"
         self.tasks = np.random.default_rng()
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
@@ -51,7 +63,7 @@ class GymEpisodes(gymnasium.Wrapper[Any, Any, Any, Any]):
         obs, reward, terminated, truncated, info = checked_step(self.env, action)
         self.returns[-1] += float(spaces.one("the reward", reward))
         if terminated or truncated:
-            if isinstance(recorded := info.get("episode"), Mapping) and "r" in recorded:
+            if isinstance(recorded := info.get(self.recorded_key), Mapping) and "r" in recorded:
                 self.returns[-1] = float(spaces.one("the recorded return", recorded["r"]))
             if len(self.returns) < self.count:
                 obs, first_info = self._begin()
@@ -60,11 +72,34 @@ class GymEpisodes(gymnasium.Wrapper[Any, Any, Any, Any]):
         return _flagged(self.env.observation_space, obs, 0), reward, terminated, truncated, info
 
     def _begin(self) -> tuple[Any, Any]:
-        np.random.seed(self.task)
-        random.seed(self.task)
+        self._seed(self.task)
         obs, info = checked_reset(self.env, seed=self.task)
+        self._seed(int(self.tasks.integers(2**31)))
         self.returns.append(0.0)
         return _flagged(self.env.observation_space, obs, int(len(self.returns) > 1)), info
+
+    def _seed(self, seed: int) -> None:
+        """In place, so that whatever shares a generator follows."""
+        np.random.seed(seed)
+        random.seed(seed)
+        for path, generator in _generators(self.env, ""):
+            own = zlib.crc32(path.encode(), seed)
+            if isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = type(generator.bit_generator)(own).state
+            else:
+                generator.seed(own)
+
+
+def _generators(owner: Any, path: str, depth: int = 4) -> Iterator[tuple[str, Any]]:
+    """The random generators that an object holds, itself or through a few others."""
+    if isinstance(owner, np.random.Generator | np.random.RandomState | random.Random):
+        yield path, owner
+    elif depth and not isinstance(owner, (*spaces.SCALAR, type, ModuleType)):
+        parts = dict(enumerate(owner[:16])) if isinstance(owner, list | tuple) else owner
+        parts = parts if isinstance(parts, dict) else getattr(owner, "__dict__", {})
+        for key, part in islice(parts.items(), 256):
+            wrapped = key == "env" and isinstance(owner, gymnasium.Wrapper)
+            yield from _generators(part, f"{path}/{key}", depth if wrapped else depth - 1)
 
 
 class _Task(NamedTuple):

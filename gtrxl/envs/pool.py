@@ -8,11 +8,20 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from gtrxl.errors import UsageError
 
-BOOKKEEPING = {"env_id", "players", "elapsed_step"}
-
 
 def is_pool(env: Any) -> bool:
-    return isinstance(env, VectorEnv) and hasattr(type(env), "all_env_ids")
+    return isinstance(env, Pool) or hasattr(type(env), "all_env_ids")
+
+
+def is_atari(env: Any) -> bool:
+    """If so, its info has the unclipped "reward", and whether the game is "terminated"."""
+    return is_pool(env) and {"reward_clip", "episodic_life"} <= env.config.keys()
+
+
+def bookkeeping(env: Any) -> set[str]:
+    """The keys of a pool's info that say nothing of an episode."""
+    atari = {"ram", "reward", "terminated"} if is_atari(env) else set()
+    return {"env_id", "players", "elapsed_step", *atari} if is_pool(env) else set()
 
 
 class Pool(VectorEnv[Any, Any, Any]):
@@ -27,34 +36,38 @@ class Pool(VectorEnv[Any, Any, Any]):
     def __init__(self, pool: Any, remake: Callable[..., Any] | None = None):
         if pool.is_async or pool.config["max_num_players"] > 1:
             raise UsageError("an EnvPool must have one player, and a batch_size of its num_envs")
-        self.pool, self.remake, self.num_envs = pool, remake, pool.num_envs
+        self.pool, self.remake, self.num_envs, self.config = (
+            pool,
+            remake,
+            pool.num_envs,
+            pool.config,
+        )
         self.single_observation_space = pool.observation_space
         self.single_action_space = pool.action_space
 
-    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         if self.remake and seed is not None:
             self.pool.close()
             self.pool, self.num_envs = self.remake(num_envs=len(seed), seed=seed), len(seed)
-        rows = np.flatnonzero(options["reset_mask"]) if options else np.arange(self.num_envs)
-        obs, info = self.pool.reset(rows.astype(np.int32))
+        if options is None:
+            return self.pool.reset()
+        # By the step that follows an end: after a lost life, `reset` would begin a new game.
+        rows = np.flatnonzero(options["reset_mask"]).astype(np.int32)
+        obs, *_, info = self.pool.step(_take(self.actions, rows), rows)
         place = np.zeros(self.num_envs, int)  # the other rows are not read
         place[info["env_id"]] = np.arange(len(rows))
-        return _take(obs, place), _take(_ours(info), place)
+        return _take(obs, place), _take(info, place)
 
     def step(self, actions: Any) -> Any:
-        *results, info = self.pool.step(actions)
-        return *results, _ours(info)
+        self.actions = actions
+        return self.pool.step(actions)
 
     def close_extras(self, **kwargs: Any) -> None:
         if self.remake:
             self.pool.close()
 
 
-def _ours(info: dict[str, Any]) -> dict[str, Any]:
-    return {key: x for key, x in info.items() if key not in BOOKKEEPING}
-
-
 def _take(tree: Any, rows: np.ndarray) -> Any:
-    return (
-        {key: _take(x, rows) for key, x in tree.items()} if isinstance(tree, dict) else tree[rows]
-    )
+    if isinstance(tree, dict):
+        return {key: _take(x, rows) for key, x in tree.items()}
+    return tree[rows]

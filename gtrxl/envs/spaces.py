@@ -45,13 +45,6 @@ def build(space: Space[Any], make: Callable[[Any], Any]) -> Any:
     return made if isinstance(space, Dict) else tuple(made.values())
 
 
-def stack(space: Space[Any], rows: Sequence[Any]) -> Any:
-    if children(space) is None:
-        return np.array(rows)
-    columns = zip(*(leaves(space, row) for row in rows), strict=True)
-    return build(space, lambda _: np.array([x for _, _, x in next(columns)]))
-
-
 def unstack(space: Space[Any], batch: Any, size: int) -> list[Any]:
     """Each row as the space would sample it: a number where Discrete, else an array."""
     if (parts := children(space)) is None:
@@ -185,16 +178,22 @@ def conform(
     return made if isinstance(space, Dict) else tuple(made.values())
 
 
-def conformer(space: Any) -> Callable[[Any], Any]:
-    """`conform` for one row. An array that is right as it comes is only copied."""
-    form = None if children(space) is not None else (space.shape, array_dtype(space))
+def conform_rows(space: Any, rows: Sequence[Any]) -> Any:
+    """`conform` for a batch that comes as a list of its rows."""
+    try:
+        return conform(space, _by_leaf(space, rows), (len(rows),))
+    except (UsageError, LookupError, TypeError, ValueError):
+        for row in rows:  # the message for one row is plainer
+            conform(space, row)
+        raise
 
-    def conformed(value: Any) -> Any:
-        if type(value) is np.ndarray and (value.shape, value.dtype) == form:
-            return value.copy()
-        return conform(space, value)
 
-    return conformed
+def _by_leaf(space: Any, rows: Sequence[Any]) -> Any:
+    if (parts := children(space)) is None:
+        return rows
+    if isinstance(space, Tuple):
+        return [_by_leaf(*pair) for pair in zip(space, zip(*rows, strict=True), strict=True)]
+    return {key: _by_leaf(s, [row[key] for row in rows]) for key, s in parts if not is_text(s)}
 
 
 def to_json(space: Space[Any], path: str) -> dict[str, Any]:

@@ -16,7 +16,7 @@ class Observation(NamedTuple):
 
 
 class Episodes(NamedTuple):
-    """Where episodes ended, and there their returns and lengths."""
+    """Where episodes ended, and their returns and lengths so far; NaN and 0 where unknown."""
 
     ended: Any
     total: Any
@@ -30,9 +30,9 @@ class Transition(NamedTuple):
     reward: Any
     terminated: Any
     truncated: Any
-    info: Mapping[str, Any]  # numbers [B], read where an episode ends; NaN where there is none
+    info: Mapping[str, Any]  # numbers [B]: the latest in the episode, or NaN
     recorded: Episodes | None = None  # the environment's own count, at every step or at none
-    idle: Any = None  # [B]: the row only reset. It reads as an episode of one step, and is none
+    idle: Any = None  # [B]: the row only reset or waited. It reads as an episode of one step
 
 
 class VectorEnv(Protocol):

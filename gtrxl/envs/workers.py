@@ -1,4 +1,4 @@
-"""A row in a process of its own. However the process fails, the trainer learns why."""
+"""An environment in a process of its own. However the process fails, the trainer learns why."""
 
 import multiprocessing
 import os
@@ -17,7 +17,8 @@ import cloudpickle
 import psutil
 
 from gtrxl.config.names import SAFE_PATH, starting_python
-from gtrxl.envs.gym_row import GRACE, Row
+from gtrxl.envs.lease import GRACE, Lease
+from gtrxl.envs.rows import Rows
 from gtrxl.errors import UsageError
 
 PATIENCE = 60  # seconds of silence, after which a worker is named in a notice
@@ -50,7 +51,7 @@ class Failure(NamedTuple):
 class Worker:
     """Starts at once. `wait` for it before the first request."""
 
-    def __init__(self, make: Callable[[], Row], index: int):
+    def __init__(self, make: Callable[[], tuple[Lease, Rows]], index: int):
         self.name, self.running = f"the worker of environment {index}", False
         try:
             pickled = cloudpickle.dumps(make)
@@ -135,20 +136,20 @@ def _serve(pipe: Connection, changed_path: bool) -> None:
         del os.environ[SAFE_PATH]
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the trainer's to handle
     threading.Thread(target=_outlive_no_parent, daemon=True).start()
-    row, answer = None, None
+    lease, rows, answer = None, None, None
     with suppress(EOFError, OSError):  # the trainer hung up
         while True:
             pipe.send(answer)
             method, argument = pipe.recv()
             try:
                 if method == "make":
-                    row, answer = cloudpickle.loads(argument)(), None
+                    (lease, rows), answer = cloudpickle.loads(argument)(), None
                 else:
-                    answer = getattr(row, method)(argument)
+                    answer = getattr(rows, method)(argument)
             except BaseException as error:
                 answer = Failure.of(error)
-    if row is not None:
-        row.close()
+    if lease is not None:
+        lease.close()
 
 
 def _outlive_no_parent() -> None:

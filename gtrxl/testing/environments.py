@@ -12,7 +12,6 @@ from gymnasium.spaces import Box
 from gtrxl.envs import JaxEnv, Spec, TimeStep, masks, spaces
 from gtrxl.envs.factory import EnvLike, open_env
 from gtrxl.envs.foreign import checked_reset, checked_step
-from gtrxl.envs.gym_row import Env, close_env
 from gtrxl.envs.jax_env import checked
 from gtrxl.envs.sandbox import Sandbox, without_entropy
 from gtrxl.envs.spec import raise_faults
@@ -20,7 +19,7 @@ from gtrxl.errors import UsageError
 
 
 def check_env(
-    env: EnvLike | Env,
+    env: EnvLike | gymnasium.Env[Any, Any],
     *,
     env_kwargs: Mapping[str, Any] | None = None,
     action_mask_key: str | None = masks.DEFAULT_KEY,
@@ -48,10 +47,10 @@ def check_env(
         with _law("interface", "at the first reset"):
             factory = open_env(source, env_kwargs or {}, action_mask_key)
         stack.enter_context(closing(factory))
-        if factory.batched:
-            raise UsageError("check_env takes a single environment, not a vector of them")
+        if factory.batched or factory.agents > 1:
+            raise UsageError("check_env takes a single environment, not a vector of them or a game")
         if factory.jax_env is None:
-            stack.callback(close_env, single := factory.single())
+            single = stack.enter_context(closing(factory.lease())).env
         plays = []
         for attempt in range(2):
             with Sandbox(attempt), without_entropy():
@@ -86,21 +85,16 @@ class _Gymnasium:
         "state. A wrapper with running statistics does not: check the environment inside it"
     )
 
-    def __init__(self, env: Env):
+    def __init__(self, env: gymnasium.Env[Any, Any]):
         self.env = env
 
     def reset(self, seed: int | None) -> TimeStep:
         obs, info = checked_reset(self.env, seed=seed)
-        return TimeStep(obs, info=self._with_mask(info))
+        return TimeStep(obs, info=masks.with_method(self.env, info))
 
     def step(self, action: Any, where: str) -> TimeStep:
         *result, info = checked_step(self.env, action)
-        return TimeStep(*result)._replace(info=self._with_mask(info))
-
-    def _with_mask(self, info: Mapping[str, Any]) -> Mapping[str, Any]:
-        if masks.METHOD in info or not self.env.has_wrapper_attr(masks.METHOD):
-            return info
-        return {**info, masks.METHOD: masks.from_method(self.env)}
+        return TimeStep(*result)._replace(info=masks.with_method(self.env, info))
 
 
 class _Jax:

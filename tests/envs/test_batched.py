@@ -2,6 +2,7 @@
 
 import time
 from contextlib import closing
+from dataclasses import replace
 
 import gymnasium
 import numpy as np
@@ -39,9 +40,9 @@ def uneven():
     return lambda: TransformReward(RecordEpisodeStatistics(Uneven()), lambda reward: reward / 2)
 
 
-def real_steps(env, row):
+def real_steps(env, row, use="bootstrapping"):
     """What the row saw before each real step, and what came of it."""
-    with closing(open_env(env, {}, "action_mask").vector(2)) as vector:
+    with closing(replace(open_env(env, {}, "action_mask"), use=use).vector(2)) as vector:
         found, (_, seen), idles = [], vector.reset([5, 6]), 0
         while len(found) < 12:
             _, following, x = vector.step(None, np.zeros(2, np.int32))
@@ -71,13 +72,16 @@ def test_every_mode(mode, wrap):
 
 def test_workers_of_gymnasiums_own():
     with closing(AsyncVectorEnv([uneven()] * 2, context="spawn")) as env:
-        assert real_steps(env, 1) == real_steps(uneven(), 1)
+        assert real_steps(env, 1, "evaluation") == real_steps(uneven(), 1)
+        unfinished = play(open_env(env, {}, None), 1, seed=5)[0][1].recorded
+        assert np.isnan(unfinished.total[1])
+        assert unfinished.length[1] == 0
         assert not env.closed
 
 
 @pytest.mark.filterwarnings("ignore:.*pending call")
 def test_closing_does_not_wait_for_a_worker_that_hangs(monkeypatch):
-    monkeypatch.setattr("gtrxl.envs.gym_row.GRACE", 0.1)
+    monkeypatch.setattr("gtrxl.envs.lease.GRACE", 0.1)
     row = uneven()
 
     def hanging():
@@ -117,12 +121,3 @@ def test_what_cannot_be_honoured_is_refused():
         open_env(env, {}, None, episodes_per_task=2)
     with closing(factory.vector(2)), pytest.raises(UsageError, match="in use"):
         factory.vector(2)
-
-
-def test_a_mode_that_was_not_declared_is_noticed():
-    class Undeclared(VectorWrapper):
-        unwrapped, metadata = property(lambda self: self), {}
-
-    env = Undeclared(SyncVectorEnv([Counter] * 2, autoreset_mode=AutoresetMode.SAME_STEP))
-    with pytest.raises(UsageError, match="autoreset_mode"):
-        play(open_env(env, {}, None), 4)

@@ -18,11 +18,11 @@ from tests.envs.playing import JaxCounter, play
 from tests.helpers import Counter
 
 
-def spec_of(observation=None, action=None, info=()):
+def spec_of(observation=None, action=None, info=(), text=128):
     env = SimpleNamespace(
         observation_space=observation or Discrete(2), action_space=action or Discrete(2)
     )
-    return Spec.of(env, info, "action_mask")
+    return Spec.of(env, info, "action_mask", text_features=text)
 
 
 @pytest.mark.parametrize("env", [Counter, JaxCounter()])
@@ -79,7 +79,7 @@ def test_unsupported_spaces_are_named():
     with pytest.raises(UsageError, match=r"observation space\['list'\] is a Sequence"):
         spec_of(Dict(list=Sequence(Discrete(2))))
     with pytest.raises(UsageError, match="holds no numbers"):
-        spec_of(Text(3))
+        spec_of(Text(3), text=0)
     with pytest.raises(UsageError, match="action space holds Text"):
         spec_of(action=Text(3))
 
@@ -182,8 +182,8 @@ def test_a_mask_is_not_misread():
             expecting.find_mask(0, info)
 
 
-def test_a_part_that_holds_only_text_is_left_out():
-    spec = spec_of(Dict(x=Discrete(2), words=Tuple([Dict(t=Text(5))])))
+def test_a_part_that_holds_only_text_can_be_left_out():
+    spec = spec_of(Dict(x=Discrete(2), words=Tuple([Dict(t=Text(5))])), text=0)
     assert spec.observation_space == Dict(x=Discrete(2))
     assert spaces.conform(spec.raw_observation_space, {"x": 1, "words": ({"t": "a"},)}) == {"x": 1}
 

@@ -1,10 +1,9 @@
-"""The gymnax adapter against gymnax itself, and the message for PettingZoo."""
+"""The gymnax adapter against gymnax itself."""
 
 import gymnax
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pettingzoo
 import pytest
 from gymnax.environments import spaces
 from gymnax.wrappers.purerl import FlattenObservationWrapper, GymnaxWrapper, LogWrapper
@@ -98,7 +97,17 @@ def test_a_bare_environment_works():
     assert column(play(short, 2), "truncated").all()
 
 
-@pytest.mark.parametrize("kind", [pettingzoo.AECEnv, pettingzoo.ParallelEnv])
-def test_pettingzoo_is_explained(kind):
-    with pytest.raises(UsageError, match="is a PettingZoo environment"):
-        open_env(kind, {}, None)
+class Vectorised(GymnaxWrapper):
+    def reset(self, keys, params=None):
+        return jax.vmap(self._env.reset, (0, None))(keys, params)
+
+
+class OfFour(Vectorised):
+    def reset(self, key, params=None):
+        return super().reset(jax.random.split(key, 4), params)
+
+
+@pytest.mark.parametrize("wrap", [Vectorised, OfFour])
+def test_one_that_is_batched_already_is_explained(wrap):
+    with pytest.raises(UsageError, match="must not be batched already"):
+        open_env(wrap(gymnax.make("CartPole-v1")[0]), {}, None)

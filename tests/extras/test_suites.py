@@ -126,7 +126,7 @@ def test_xland_keeps_its_ruleset_through_a_task(tmp_path, monkeypatch):
     assert (colours == colours[:, :1]).all()
     assert set(colours.flat) == {5, 6, 7, 8}
     assert (grids[:, 0] != grids[:, 1]).any((1, 2, 3)).mean() > 0.8
-    with pytest.warns(UserWarning, match="no reward, until env.kwargs.benchmark"):
+    with pytest.raises(UsageError, match=r"env\.kwargs\.benchmark must be one of trivial"):
         make(name)
 
 

@@ -53,8 +53,7 @@ def test_a_vector_environment_trains_and_evaluates_as_its_rows_do():
 
 def test_each_episode_of_a_task_has_its_return():
     env = {"id": "gtrxl/Bandit-v0", "episodes_per_task": 3}
-    with pytest.warns(UserWarning, match="sees no rewards"):
-        run = train(PLAIN | {"env": env, "eval.every": 1})
+    run = train(PLAIN | {"env": env, "eval.every": 1})
     assert run.metrics["charts/episodic_length"].tolist() == [3, 3]
     for group in ("charts", "eval"):
         returns = sum(run.metrics[f"{group}/return_episode_{i}"] for i in (1, 2, 3))

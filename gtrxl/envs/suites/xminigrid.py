@@ -1,6 +1,5 @@
 """XLand-MiniGrid, and its ports of MiniGrid."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from xminigrid.core.constants import NUM_COLORS, NUM_TILES
 
 from gtrxl.envs.jax_env import TimeStep
 from gtrxl.envs.suites._common import share_out
+from gtrxl.errors import UsageError
 
 names = xminigrid.registered_environments
 
@@ -54,18 +54,13 @@ class XLand(MiniGrid):
         **kwargs: Any,
     ):
         super().__init__(name, **kwargs)
-        if benchmark is None:
-            warnings.warn(
-                f"{name} has no goal, and so no reward, until env.kwargs.benchmark names one of "
-                f"{', '.join(xminigrid.registered_benchmarks())}",
-                stacklevel=2,
+        if benchmark not in (known := xminigrid.registered_benchmarks()):
+            raise UsageError(
+                f"{name} takes its goals from a benchmark, so env.kwargs.benchmark must be one of "
+                f"{', '.join(known)}"
             )
-            self.tasks = jax.tree.map(lambda x: x[None], self.params.ruleset)
-        elif benchmark in (known := xminigrid.registered_benchmarks()):
-            found = xminigrid.load_benchmark(benchmark)
-            self.tasks = xminigrid.types.RuleSet(found.goals, found.rules, found.init_tiles)
-        else:
-            raise ValueError(f"benchmark must be one of {', '.join(known)}")
+        found = xminigrid.load_benchmark(str(benchmark))
+        self.tasks = xminigrid.types.RuleSet(found.goals, found.rules, found.init_tiles)
         self.first, self.last = (round(share * len(self.tasks.goal)) for share in rulesets)
         if not 0 <= self.first < self.last <= len(self.tasks.goal):
             raise ValueError("rulesets must be two rising fractions with a ruleset between them")

@@ -1,0 +1,147 @@
+"""One copy of an environment as rows of a batch. Workers import this file, so it needs no JAX."""
+
+import random
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+
+from gtrxl.envs import info as infos
+from gtrxl.envs import masks, spaces
+from gtrxl.envs.foreign import checked_reset, checked_step
+from gtrxl.envs.meta import GymEpisodes
+from gtrxl.envs.recorded import RECORDED, RowCount, recorders
+from gtrxl.envs.sandbox import draw_from, without_entropy
+from gtrxl.envs.spec import Spec
+from gtrxl.errors import UsageError
+
+WAITING = "gtrxl/waiting"  # in the info of a game's row: its agent is not in play
+
+Seen = tuple[Any, dict[str, Any]]  # an observation and its info
+Step = tuple[Any, float, bool, bool, dict[str, Any]]  # as under gymnasium's same-step autoreset
+
+
+class Rows:
+    """Takes over the global generators, so call it in a `Sandbox` or a process of its own."""
+
+    def __init__(self, env: Any, spec: Spec):
+        self.env, self.mask_keys = env, masks.candidates(spec.mask_key)
+        self.ignored = {*self.mask_keys, *(x._stats_key for x in recorders(env))}
+
+    def reset(self, seed: int) -> list[Seen]:
+        self.bits = np.random.MT19937(seed)
+        draw_from(self.bits)
+        random.seed(seed)
+        return self._reset(seed=seed)
+
+    def step(self, actions: Sequence[Any]) -> list[Step]:
+        draw_from(self.bits)
+        return self._step(actions)
+
+    def _reset(self, **seed: int) -> list[Seen]:
+        raise NotImplementedError
+
+    def _step(self, actions: Sequence[Any]) -> list[Step]:
+        raise NotImplementedError
+
+    def _copied(self, obs: Any, info: Mapping[str, Any]) -> Seen:
+        """Safe from a buffer that is used again. Of `info`, only the numbers and the mask."""
+        kept = infos.flatten(info, self.ignored)
+        kept |= {key: deepcopy(info[key]) for key in self.mask_keys if key in info}
+        return obs.copy() if type(obs) is np.ndarray else deepcopy(obs), kept
+
+
+class Single(Rows):
+    """A `gymnasium.Env` is one row."""
+
+    def __init__(self, env: Any, spec: Spec):
+        super().__init__(env, spec)
+        self.asks = spec.mask_key == masks.METHOD and env.has_wrapper_attr(masks.METHOD)
+        self.count = RowCount(env, isinstance(env, GymEpisodes)) if recorders(env) else None
+
+    def _reset(self, **seed: int) -> list[Seen]:
+        obs, info = checked_reset(self.env, **seed)
+        if seed and self.count:
+            self.count.read(True)  # what ended before this reset does not count
+        return [self._copied(obs, masks.with_method(self.env, info) if self.asks else info)]
+
+    def _step(self, actions: Sequence[Any]) -> list[Step]:
+        obs, reward, terminated, truncated, info = checked_step(self.env, actions[0])
+        reward, ends = _scalars(reward, terminated, truncated)
+        if self.asks and not any(ends):
+            info = masks.with_method(self.env, info)
+        seen = last = self._copied(obs, info)
+        before = self.count.running() if self.count and any(ends) else None
+        if any(ends):
+            with without_entropy():
+                seen = _after(last, self._reset()[0])
+        if self.count:
+            last[1][RECORDED] = self.count.read(any(ends), before)
+        return [(seen[0], reward, *ends, seen[1])]
+
+
+class Game(Rows):
+    """A PettingZoo parallel game has a row for each possible agent, and restarts when none is left.
+
+    The row of an agent that is out of play waits, and is truncated when the game ends.
+    """
+
+    def _reset(self, **seed: int) -> list[Seen]:
+        obs, info = checked_reset(self.env, **seed)
+        self.playing = set(self.env.agents)
+        anyone = self._copied(obs[first_agent(self.env)], {})[0]  # for a waiting row to show
+        self.shown = dict.fromkeys(self.env.possible_agents, anyone)
+        return [self._seen(agent, obs, info) for agent in self.shown]
+
+    def _step(self, actions: Sequence[Any]) -> list[Step]:
+        chosen = {k: x for k, x in zip(self.shown, actions, strict=True) if k in self.env.agents}
+        obs, *results, info = checked_step(self.env, chosen)
+        results = [by_agent("step", result) for result in results]
+        played = self.playing
+        self.playing = {k for k in self.env.agents if not any(x.get(k) for x in results[1:])}
+        last = following = [self._seen(agent, obs, info) for agent in self.shown]
+        if over := not self.playing:
+            with without_entropy():
+                following = self._reset()
+        steps: list[Step] = []
+        for agent, final, seen in zip(self.shown, last, following, strict=True):
+            reward, (terminated, truncated) = _scalars(*(x.get(agent, 0) for x in results))
+            if agent not in played:
+                reward, terminated, truncated = 0.0, False, over
+            elif final[1][WAITING]:  # one that left without a word has terminated
+                seen, terminated = _after(final, seen), terminated or not truncated
+            steps.append((seen[0], reward, terminated, truncated, seen[1]))
+        return steps
+
+    def _seen(self, agent: Any, obs: Any, info: Any) -> Seen:
+        if strangers := self.playing - (self.shown.keys() & by_agent("observation", obs).keys()):
+            raise UsageError(
+                f"the game's agents {strangers} are in play, so each must be in possible_agents "
+                "and get an observation"
+            )
+        self.shown[agent], kept = self._copied(
+            obs.get(agent, self.shown[agent]), info.get(agent) or {}
+        )
+        return self.shown[agent], kept | {WAITING: agent not in self.playing}
+
+
+def first_agent(game: Any) -> Any:
+    if not getattr(game, "agents", None):
+        raise UsageError("the game's reset must set self.agents to the agents that are in play")
+    return game.agents[0]
+
+
+def by_agent(name: str, values: Any) -> Mapping[Any, Any]:
+    if not isinstance(values, Mapping):
+        raise UsageError(f"the game's {name} gave {values!r:.80}, expected a dict by agent")
+    return values
+
+
+def _scalars(reward: Any, terminated: Any, truncated: Any) -> tuple[float, tuple[bool, bool]]:
+    ends = bool(spaces.one("terminated", terminated)), bool(spaces.one("truncated", truncated))
+    return float(spaces.one("the reward", reward)), ends
+
+
+def _after(last: Seen, first: Seen) -> Seen:
+    return first[0], first[1] | {"final_obs": last[0], "final_info": last[1]}
