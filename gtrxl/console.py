@@ -13,11 +13,6 @@ def is_live() -> bool:
     return in_notebook() or sys.stderr.isatty()
 
 
-def at_prompt() -> bool:
-    """In a notebook or a REPL, where a result is more use than an exception."""
-    return hasattr(sys, "ps1")
-
-
 def stream() -> TextIO:
     """Where progress goes. A notebook would paint stderr red."""
     return sys.stdout if in_notebook() else sys.stderr

@@ -1,7 +1,7 @@
 """The errors that a caller may want to tell apart."""
 
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, ClassVar
 
 
 class UsageError(ValueError):
@@ -13,9 +13,13 @@ class DivergedError(FloatingPointError):
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C stopped a run, which was saved. `run` holds it as far as it got."""
+    """Ctrl-C stopped a run, which was saved. `run` holds it as far as it got.
+
+    Where nothing caught the exception, as in a notebook, `Interrupted.last_run` is that run.
+    """
 
     run: Any = None
+    last_run: ClassVar[Any] = None
 
 
 def require_packages(what: str, *packages: str) -> None:

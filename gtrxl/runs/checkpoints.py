@@ -18,15 +18,15 @@ def as_checkpoint(trainer: Trainer, state: State) -> Checkpoint:
     return Checkpoint(int(state.update), arrays, trainer.spec.data, trainer.own_parts, size)
 
 
-def restore(trainer: Trainer, checkpoint: Checkpoint) -> State:
-    """Where the checkpoint or the environment holds no episodes, new ones begin."""
+def restore(trainer: Trainer, checkpoint: Checkpoint, same_task: bool = True) -> State:
+    """On another task, or where the checkpoint holds no episodes, new ones begin."""
     weights = {
         name: from_arrays(checkpoint.arrays, shapes, f"learner/{name}/")
         for name, shapes in trainer.shapes.items()
     }
     key: Any = np.array([checkpoint.update, trainer.config.seed], np.uint32)
     state = trainer.start(key, weights)
-    kept = {name.partition("/")[0] for name in checkpoint.arrays} | {"learner"}
+    kept = {name.partition("/")[0] for name in checkpoint.arrays if same_task} | {"learner"}
     parts = {
         name: from_arrays(checkpoint.arrays, like, f"{name}/")
         for name, like in _saved(trainer, state).items()

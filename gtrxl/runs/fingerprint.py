@@ -4,9 +4,12 @@ import dataclasses
 import dis
 import hashlib
 import random
+import re
 import sys
 from collections.abc import Iterator, Mapping, Set
+from contextlib import suppress
 from functools import cached_property
+from itertools import islice
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -15,6 +18,7 @@ import numpy as np
 
 from gtrxl.storage.arrays import to_arrays
 
+_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
@@ -53,10 +57,14 @@ def _contents(x: Any) -> list[Any]:
     if isinstance(x, CodeType):
         return [x.co_code, x.co_consts, x.co_names]
     if isinstance(x, FunctionType):
-        held = [x.__defaults__, x.__kwdefaults__, x.__closure__]
+        closure = {}
+        for name, cell in zip(x.__code__.co_freevars, x.__closure__ or (), strict=True):
+            with suppress(ValueError):  # not yet assigned
+                closure[name] = cell.cell_contents
+        defaults = x.__defaults__, x.__kwdefaults__
         if _is_library(module := x.__globals__.get("__name__", "")):
-            return [module, x.__qualname__, *held]
-        return [x.__code__, dict(_globals(x.__code__, x.__globals__)), *held]
+            return [module, x.__qualname__, closure, defaults]
+        return [x.__code__, list(_reads(x.__code__, x.__globals__, closure)), defaults]
     if isinstance(x, type):
         if _is_library(x.__module__):
             return [x.__module__, x.__qualname__]
@@ -74,7 +82,7 @@ def _state(x: Any) -> list[Any]:
     """What a wrapper wraps, or else what `pickle` would keep."""
     if isinstance(x, _GENERATORS):
         return []
-    for name in ("cell_contents", "__func__", "__wrapped__", "fget"):
+    for name in ("__func__", "__wrapped__", "fget"):
         if hasattr(type(x), name) or name in getattr(x, "__dict__", ()):
             return [getattr(x, name), getattr(x, "__self__", None)]
     if isinstance(x, cached_property):
@@ -88,16 +96,29 @@ def _state(x: Any) -> list[Any]:
     return [make, arguments, state, *(list(each) for each in items[:2] if each)]
 
 
-def _globals(code: CodeType, space: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """The global values that code reads, and what it may read of the user's other modules."""
-    for step in dis.get_instructions(code):
+def _reads(code: CodeType, module: Mapping[str, Any], closure: Mapping[str, Any]) -> Iterator[Any]:
+    """The outer values that code reads. Of `args.size` or `args["size"]`, only that one."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for i, step in enumerate(steps):
+        space = closure if step.opname.endswith("DEREF") else module
         if isinstance(step.argval, CodeType):
-            yield from _globals(step.argval, space)
-        elif step.opname == "LOAD_GLOBAL" and step.argval in space:
-            yield step.argval, (value := space[step.argval])
-            if isinstance(value, ModuleType) and not _is_library(value.__name__):
-                names = vars(value).keys() & code.co_names
-                yield from ((f"{step.argval}.{name}", vars(value)[name]) for name in names)
+            yield from _reads(step.argval, module, closure)
+        elif re.fullmatch("LOAD_.*(GLOBAL|NAME|DEREF)", step.opname) and step.argval in space:
+            value = space[step.argval]
+            if isinstance(value, dict) and steps[i + 1].opname == "LOAD_CONST":
+                is_item = steps[i + 2].opname == "BINARY_SUBSCR" or steps[i + 2].argrepr == "[]"
+                value = value.get(steps[i + 1].argval) if is_item else value
+            for after in islice(steps, i + 1, None):
+                if after.opname not in _ATTRIBUTE or after.argval not in _attributes(value):
+                    break
+                value = vars(value)[after.argval]
+            yield value
+
+
+def _attributes(x: Any) -> Mapping[str, Any]:
+    """Those that can be read without the rest of `x`."""
+    is_whole = isinstance(x, type) or (isinstance(x, ModuleType) and _is_library(x.__name__))
+    return {} if is_whole else getattr(x, "__dict__", {})
 
 
 def _is_library(module: str) -> bool:

@@ -1,13 +1,15 @@
 """A run's result, and how to open one again."""
 
 import json
+import os
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import jax
+import numpy as np
 
 from gtrxl.agents.agent import Agent
 from gtrxl.agents.build import NetworkLike, build_model
@@ -15,48 +17,67 @@ from gtrxl.config.names import forbidding
 from gtrxl.config.schema import Config
 from gtrxl.envs import Spec
 from gtrxl.errors import UsageError
-from gtrxl.storage import folder
-from gtrxl.storage.arrays import from_arrays
-from gtrxl.storage.checkpoint import Checkpoint, listed, read
-from gtrxl.storage.files import PathLike, claim
-from gtrxl.storage.history import Entry, read_history
+from gtrxl.storage.arrays import from_arrays, to_arrays
+from gtrxl.storage.checkpoint import Checkpoint
+from gtrxl.storage.files import PathLike
+from gtrxl.storage.folder import Record, existing, read_record
+from gtrxl.storage.history import on_last_task
 from gtrxl.storage.metrics import Metrics, as_arrays, final_return
-from gtrxl.storage.writer import Writer
+from gtrxl.storage.writer import write_copy
+
+VARIABLES = "learner/variables/"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Run:
+    """It can be passed wherever its folder can."""
+
     config: Config
     agent: Agent
     metrics: Metrics  # one array for each key, one entry for each update
     status: str  # "done"; or, short of total_timesteps, "interrupted" by a signal or "stopped"
     run_dir: Path | None
-    _checkpoints: Sequence[Checkpoint] = ()  # its last, and before that any that no folder holds
-    _history: Sequence[Entry] = ()
+    _record: Record
+    _trusted: bool = False  # this process has trained it, and so imported what its config names
 
     @property
     def final_return(self) -> float:
-        """The mean over the episodes that ended in the last tenth of the steps."""
-        return final_return(self.metrics)
+        """The mean over the episodes of its last task that ended in the last tenth of the steps."""
+        record = self._record
+        return final_return(as_arrays(on_last_task(record.rows, record.history, record.batch_size)))
 
     def save(self, run_dir: PathLike) -> "Run":
         """Write it to a new folder, which `load` and `resume` take like any other."""
-        path, config, (*earlier, last) = Path(run_dir).expanduser(), self.config, self._checkpoints
-        columns = (values.tolist() for values in self.metrics.values())
-        rows = [dict(zip(self.metrics, row, strict=True)) for row in zip(*columns, strict=True)]
-        kept = folder.kept_updates(config, rows)
-        if self.run_dir is not None:
-            source = self.run_dir / folder.CHECKPOINTS
-            updates = kept.intersection(int(found.name) for found in listed(source))
-            earlier = [read(source, update) for update in sorted(updates) if update < last.update]
-        with claim(path / folder.LOCK) as claimed:
-            folder.require_new(path)
-            for each in (*earlier, last):
-                so_far = folder.rows_until(rows, each.update * config.batch_size)
-                (writer := Writer(claimed, config, so_far, each.update)).save(each, kept)
-            for entry in self._history:
-                writer.note(entry)
-        return replace(self, run_dir=path, _checkpoints=[last])
+        path = Path(run_dir).expanduser()
+        return replace(self, run_dir=path, _record=write_copy(self._own_record(), path))
+
+    @property
+    def _checkpoints(self) -> list[Checkpoint]:
+        """Those in memory, which end in its last."""
+        return list(self._record.held.values())
+
+    def _own_record(self) -> Record:
+        """A copy to go on from. Its metrics and optimiser belong to one config and one agent."""
+        record, weights = self._record, to_arrays(self.agent.variables)
+        saved = self._checkpoints[-1].arrays
+        same = all(
+            np.array_equal(x, saved.get(VARIABLES + name, ())) for name, x in weights.items()
+        )
+        if not (
+            same and self.config.to_dict() == self.agent.config.to_dict() == record.config.to_dict()
+        ):
+            raise UsageError(
+                "this run's agent or config was replaced, but its metrics and its optimiser's "
+                "state are of the one that it trained. Use the run as it was"
+            )
+        if self.run_dir is None:
+            record = replace(record, folder=None, updates=set(record.held))
+        return record.at(record.update)
+
+    def __fspath__(self) -> str:
+        if not (self.run_dir and self._record.folder):
+            raise UsageError(f"{self!r} has no folder: give it one with run.save(DIR)")
+        return os.fspath(self._record.folder)
 
     def __repr__(self) -> str:
         steps = self.metrics.get("global_step", [0])[-1]
@@ -77,24 +98,33 @@ def load(
     network: NetworkLike | None = None,
     allow_import: bool = False,
 ) -> Run:
-    """Open a run folder, with its metrics up to a checkpoint. It needs no environment.
+    """Open a run folder or a `Run`, with its metrics up to a checkpoint. It needs no environment.
 
     Args:
         checkpoint: "best" by evaluation, or an update's number; by default the last good one.
         network: what was passed to `train`, if anything.
         allow_import: import a `package.module:Name` that the folder names. That runs its code.
     """
-    config, saved, rows = folder.read_run(run_dir, "last" if checkpoint is None else checkpoint)
-    if saved is None:
+    record = record_of(run_dir).at("last" if checkpoint is None else checkpoint)
+    if (saved := record.last) is None:
         raise UsageError(f"{run_dir} has no checkpoint yet; resume it to train from the start")
     require_parts(saved.own_parts, {"network": network})
-    with trusting(config, allow_import, network=network):
+    with trusting(run_dir, config := record.config, allow_import, network=network):
         model = build_model(config, Spec(json.dumps(saved.spec)), network)
-    variables = jax.device_put(from_arrays(saved.arrays, model.shapes, "learner/variables/"))
+    variables = jax.device_put(from_arrays(saved.arrays, model.shapes, VARIABLES))
     status = "done" if saved.update >= config.num_updates else "stopped"
     agent = Agent(config, variables, model, saved.own_parts)
-    path = folder.existing(run_dir)
-    return Run(config, agent, as_arrays(rows), status, path, [saved], read_history(path))
+    return Run(config, agent, as_arrays(record.rows), status, folder_of(run_dir), record)
+
+
+def folder_of(run: PathLike) -> Path | None:
+    return None if isinstance(run, Run) and run.run_dir is None else existing(run)
+
+
+def record_of(run: PathLike) -> Record:
+    """From its folder, if it has one."""
+    own = run._own_record() if isinstance(run, Run) else None
+    return own if own and own.folder is None else read_record(run)
 
 
 def require_parts(own_parts: Collection[str], given: Mapping[str, object]) -> None:
@@ -105,13 +135,15 @@ def require_parts(own_parts: Collection[str], given: Mapping[str, object]) -> No
 
 
 def trusting(
-    config: Config, allow_import: bool, env: object = None, network: object = None
+    run: PathLike, config: Config, allow_import: bool, env: object = None, network: object = None
 ) -> AbstractContextManager[None]:
     """Within it, a name from the config of a run folder is imported only if the user allows it.
 
-    Typing it as `env` allows it. So does passing a `network` for a core that is loaded already.
+    Typing it as `env` allows it, or passing a `Run` that this process trained with it. So does
+    passing a `network` for a core that is loaded already.
     """
-    names = {key: name for key, name in config.imports().items() if name != env}
+    known = run.config.imports().values() if isinstance(run, Run) and run._trusted else ()
+    names = {key: name for key, name in config.imports().items() if name not in (env, *known)}
     if network is not None and config.core.kind.partition(":")[0] in sys.modules:
         names.pop("core.kind", None)
     return forbidding({} if allow_import else names)

@@ -17,15 +17,17 @@ from gtrxl.runs.fingerprint import fingerprint
 from gtrxl.runs.loggers import Loggers
 from gtrxl.runs.loop import Callback, Loop
 from gtrxl.runs.progress import ProgressBar
-from gtrxl.runs.run import Run, require_parts, trusting
+from gtrxl.runs.run import Run, folder_of, record_of, require_parts, trusting
 from gtrxl.storage import folder
-from gtrxl.storage.checkpoint import Checkpoint
 from gtrxl.storage.files import Claim, PathLike, claim
+from gtrxl.storage.folder import Record
+from gtrxl.storage.history import Entry, same_task, stretch
 from gtrxl.training.aux_losses import by_key
 from gtrxl.training.devices import is_first_host
 from gtrxl.training.optimizers import OptimizerLike
 from gtrxl.training.settings import AlgorithmLike
 from gtrxl.training.trainer import Trainer
+from gtrxl.version import __version__
 
 
 def train(
@@ -43,8 +45,8 @@ def train(
 ) -> Run:
     """Train an agent.
 
-    Ctrl-C saves and stops. In a notebook or at a prompt the partial run is returned; in a script
-    `Interrupted` is raised, and holds it. SIGTERM saves and exits.
+    Ctrl-C saves and stops. It raises `Interrupted`, whose `run` holds the partial run, as does
+    `gtrxl.Interrupted.last_run` afterwards. SIGTERM saves and exits.
 
     Args:
         run_dir: where to save. It must not hold a run. Without it, nothing is written.
@@ -79,7 +81,7 @@ def resume(
     check_memory: bool | None = None,
     num_devices: int | Literal["auto"] | None = None,
 ) -> Run:
-    """Go on from a run's last good checkpoint. Pass again the parts that `train` was given.
+    """Go on from the last good checkpoint of a folder or a `Run`. Pass its own parts again.
 
     On a JAX environment on a CPU the result is bit for bit that of an unbroken run. Gymnasium
     environments begin new episodes, with blank memory.
@@ -111,14 +113,16 @@ def starting(
 ) -> Iterator[Loop]:
     """The loop of a new run, which holds its folder."""
     path = None if run_dir is None else Path(run_dir).expanduser()
-    code = _own_code(parts, aux)
-    trainer = Trainer(config, **parts, aux=aux)
-    logger = Loggers(trainer.config, [*loggers, *[ProgressBar] * progress], path, 0)
-    _check_start(trainer)
-    with closing(trainer), _claim(path) as claimed:
-        if claimed:
-            folder.require_new(claimed.folder)
-        yield Loop(trainer, path, claimed, logger, callback, progress, code)
+    code = _own_code(parts, aux)  # before the parts are used, which may change them
+    with closing(Trainer(config, **parts, aux=aux)) as trainer:
+        record = Record(trainer.config, path and path.absolute())
+        logger = Loggers(record.config, [*loggers, *[ProgressBar] * progress], record.folder, 0)
+        _check_start(trainer)
+        with _claim(path) as claimed:
+            if claimed:
+                folder.require_new(claimed.checked_folder())
+            entry = _stretch(trainer, 0, code)
+            yield Loop(trainer, record, entry, path, claimed, logger, callback, progress)
 
 
 @contextmanager
@@ -132,25 +136,31 @@ def resuming(
     callback: Callback | None = None,
     progress: bool = False,
 ) -> Iterator[Loop]:
-    """The loop that goes on from a folder's last checkpoint."""
-    path, env = folder.existing(run_dir), parts.get("env")
-    code = _own_code(parts, aux)
+    """The loop that goes on from the last checkpoint of a folder, or of a run without one."""
+    path, env, code = folder_of(run_dir), parts.get("env"), _own_code(parts, aux)
+    if path and isinstance(run_dir, Run) and run_dir._record.is_behind:
+        raise UsageError(
+            f"{path} has later checkpoints than this run's. To go on from the last, resume the "
+            "folder; to go on from this one, resume run.save(NEW_DIR)"
+        )
     with _claim(path) as claimed:
-        config, checkpoint, rows = folder.read_run(path)
-        config = config.updated({key: new for key, new in changes.items() if new is not None})
-        if checkpoint is not None:
-            given = {**parts, **by_key(aux)}
-            require_parts(checkpoint.own_parts, dict.fromkeys(checkpoint.own_parts) | given)
-            _require_same_steps(config, checkpoint)
-            config, checkpoint = _on_env(env, config, checkpoint)
-        with trusting(config, allow_import, env, parts.get("network")):
-            steps = checkpoint.update * config.batch_size if checkpoint else 0
-            logger = Loggers(config, [*loggers, *[ProgressBar] * progress], path, steps)
+        record = record_of(run_dir)
+        before = record.config
+        config = before.updated({key: new for key, new in changes.items() if new is not None})
+        if last := record.last:
+            require_parts(last.own_parts, {**dict.fromkeys(last.own_parts), **parts, **by_key(aux)})
+            _require_same_steps(config, record)
+            config = _on_env(env, config, last.own_parts, record.update)
+        with trusting(run_dir, config, allow_import, env, parts.get("network")):
+            steps = record.update * config.batch_size
+            logger = Loggers(config, [*loggers, *[ProgressBar] * progress], record.folder, steps)
             trainer = Trainer(config, **parts, aux=aux)
         with closing(trainer):
-            if checkpoint is not None:
-                Spec(json.dumps(checkpoint.spec)).require(trainer.spec)
-            yield Loop(trainer, path, claimed, logger, callback, progress, code, rows, checkpoint)
+            record.config, entry = trainer.config, _stretch(trainer, record.update, code)
+            if last:
+                Spec(json.dumps(last.spec)).require(trainer.spec)
+                _notice_of_task(record, entry, before.env.kwargs)
+            yield Loop(trainer, record, entry, path, claimed, logger, callback, progress)
 
 
 def validate(config: Config, env: EnvLike | None = None) -> Trainer:
@@ -166,6 +176,11 @@ def _own_code(parts: Mapping[str, Any], aux: Mapping[str, Any] | None) -> dict[s
     return {name: fingerprint(x) for name, x in given if not isinstance(x, str | None)}
 
 
+def _stretch(trainer: Trainer, update: int, code: dict[str, str]) -> Entry:
+    more = {"own_parts": trainer.own_parts, "own_code": code, "num_devices": trainer.devices.count}
+    return stretch(trainer.config, update, gtrxl=__version__, **more)
+
+
 def _check_start(trainer: Trainer) -> None:
     config, _ = trainer.config, trainer.inherited
     if late := [update for update in config.keep_checkpoints if update > config.num_updates]:
@@ -176,45 +191,44 @@ def _check_start(trainer: Trainer) -> None:
         )
 
 
-def _require_same_steps(config: Config, checkpoint: Checkpoint) -> None:
-    if checkpoint.batch_size != config.batch_size:
+def _require_same_steps(config: Config, record: Record) -> None:
+    if record.batch_size != config.batch_size:
         raise UsageError(
             f"rollout.num_envs times rollout.num_steps is {config.batch_size:,} in "
-            f"{folder.CONFIG}, but the run's updates had {checkpoint.batch_size:,} steps: "
-            "put them back"
+            f"{folder.CONFIG}, but the run's updates had {record.batch_size:,} steps: put them back"
         )
-    if config.num_updates < checkpoint.update:
+    if config.num_updates < record.update:
         raise UsageError(
             f"total_timesteps is {config.total_timesteps:,}, but the run has already "
-            f"taken {checkpoint.update * config.batch_size:,} steps"
+            f"taken {record.update * config.batch_size:,} steps"
         )
 
 
-def _on_env(
-    env: EnvLike | None, config: Config, checkpoint: Checkpoint
-) -> tuple[Config, Checkpoint]:
-    """If `env` is another than the run's, the config stops naming that one."""
-    own = checkpoint.own_parts
+def _on_env(env: EnvLike | None, config: Config, own: Mapping[str, Any], update: int) -> Config:
+    """If `env` has another name than the run's, the config stops naming that one."""
     before, now = own.get("env", config.env.id), env if isinstance(env, str) else label_of(env)
     if env is None or before in (None, now, isinstance(env, str) and env.partition(":")[2]):
-        return config, checkpoint
-    if checkpoint.update >= config.num_updates:  # nothing will run on it, so the folder stays true
+        return config
+    if update >= config.num_updates:  # nothing will run on it, so the folder stays true
         if isinstance(env, str):
             raise UsageError(
                 f"the run on {before} is done: to go on on {now}, raise total_timesteps"
             )
-        return config, checkpoint
-    dropped = f", without env.kwargs {config.env.kwargs}" if config.env.kwargs else ""
-    warnings.warn(
-        f"the run was on {before}, and goes on from update {checkpoint.update} on {now}{dropped}",
-        stacklevel=5,
-    )
+        return config
     changes: dict[str, Any] = {"env.id": env if isinstance(env, str) else None, "env.kwargs": {}}
-    config = config.updated(changes | ({} if config.eval.env.id else {"eval.env.kwargs": {}}))
-    if not isinstance(env, str):  # it may be the same task under another name, so episodes go on
-        return config, checkpoint
-    arrays = {name: x for name, x in checkpoint.arrays.items() if name.startswith("learner/")}
-    return config, checkpoint._replace(arrays=arrays)
+    return config.updated(changes | ({} if config.eval.env.id else {"eval.env.kwargs": {}}))
+
+
+def _notice_of_task(record: Record, now: Entry, kwargs: Mapping[str, Any]) -> None:
+    dropped = kwargs and not now["env"]["kwargs"]
+    changed = dropped or (record.task and not same_task(record.task, now, evaluation=True))
+    if changed and record.update < record.config.num_updates:
+        name = now["own_parts"].get("env") or now["env"]["id"]
+        warnings.warn(
+            f"the task or its evaluation has changed: the run goes on from update {record.update} "
+            f"on {name}{f', without env.kwargs {kwargs}' if dropped else ''}",
+            stacklevel=5,
+        )
 
 
 def _claim(path: Path | None) -> AbstractContextManager[Claim | None]:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import shutil
 import warnings
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +17,6 @@ from gtrxl.formats import runs
 from gtrxl.storage.files import sync_folder, write_file
 
 FORMAT_VERSION = runs.VERSION
-KEEP = 2
 ARRAYS, MANIFEST = "state.safetensors", "checkpoint.json"
 
 
@@ -34,8 +33,7 @@ class Damaged(Exception):
     pass
 
 
-def write(folder: Path, checkpoint: Checkpoint, kept: Container[int] = ()) -> None:
-    """Add a checkpoint, and only then drop the old ones that are not `kept`."""
+def write(folder: Path, checkpoint: Checkpoint) -> None:
     # safetensors writes an array that is not contiguous wrongly, and says nothing.
     data = safetensors.numpy.save({k: np.array(v, order="C") for k, v in checkpoint.arrays.items()})
     manifest = {"format_version": FORMAT_VERSION} | checkpoint._asdict()
@@ -50,17 +48,16 @@ def write(folder: Path, checkpoint: Checkpoint, kept: Container[int] = ()) -> No
         sync_folder(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    for old in listed(folder)[KEEP:]:
-        if int(old.name) not in kept:
-            shutil.rmtree(old.rename(partial))
+
+
+def remove(folder: Path, update: int) -> None:
+    with suppress(FileNotFoundError):
+        shutil.rmtree((folder / f"{update:08d}").rename(folder / ".partial"))
 
 
 def read(folder: Path, update: int) -> Checkpoint:
-    updates = [int(path.name) for path in listed(folder)]
-    if update not in updates:
-        raise UsageError(f"{folder} has no checkpoint of update {update}, only of {updates[::-1]}")
     try:
-        return _read(path := listed(folder)[updates.index(update)])
+        return _read(path := folder / f"{update:08d}")
     except Damaged as error:
         raise UsageError(f"{path} is damaged ({error})") from None
 
@@ -94,6 +91,10 @@ def listed(folder: Path) -> list[Path]:
     """Newest first."""
     found = (path for path in folder.glob("*") if path.name.isdigit())
     return sorted(found, key=lambda path: -int(path.name))
+
+
+def updates_in(folder: Path) -> set[int]:
+    return {int(path.name) for path in listed(folder)}
 
 
 def latest_manifest(folder: Path) -> dict[str, Any]:

@@ -16,14 +16,14 @@ class Claim:
     """The proof that this process is a folder's one writer."""
 
     def __init__(self, lock_file: Path):
-        self.folder, self._file, self._stat = lock_file.parent, lock_file, lock_file.stat()
+        self._file, self._stat = lock_file.absolute(), lock_file.stat()
 
-    def check(self) -> None:
-        """Call it before a write: the name may by now be another folder's."""
+    def checked_folder(self) -> Path:
+        """Ask for it before each write: the name may by now be another folder's."""
         with suppress(FileNotFoundError):
             if os.path.samestat(self._file.stat(), self._stat):
-                return
-        raise OSError(f"{self.folder} was moved or removed while this process was writing to it")
+                return self._file.parent
+        raise OSError(f"{self._file.parent} was moved or removed while it was being written to")
 
 
 @contextmanager
@@ -31,7 +31,7 @@ def claim(
     lock_file: Path, rival: str = "another process is writing to", wait: bool = False
 ) -> Iterator[Claim]:
     """Be the one writer of the file's folder. The system frees it however the process ends."""
-    lock = FileLock(lock_file, blocking=wait)
+    lock = FileLock(lock_file.absolute(), blocking=wait)
     try:
         lock_file.parent.mkdir(parents=True, exist_ok=True)
         lock.acquire()

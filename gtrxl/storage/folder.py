@@ -4,7 +4,8 @@ import hashlib
 import json
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,14 +15,104 @@ from gtrxl.config.schema import Config, as_checkpoint_name
 from gtrxl.errors import UsageError
 from gtrxl.formats import runs
 from gtrxl.storage import checkpoint
-from gtrxl.storage.checkpoint import Checkpoint
+from gtrxl.storage.checkpoint import Checkpoint, read
 from gtrxl.storage.files import PathLike
+from gtrxl.storage.history import Entry, on_last_task, read_history, stretch, stretches
 from gtrxl.storage.metrics import Metrics, Row, as_arrays
 
-CONFIG, METRICS, HISTORY = "config.json", "metrics.jsonl", "history.jsonl"
+CONFIG, METRICS = "config.json", "metrics.jsonl"
 CHECKPOINTS, LOCK = "checkpoints", ".lock"
 SCORE = "eval/episodic_return"
 _ALWAYS = {"global_step", "charts/episodic_return", "charts/episodes", "time/elapsed"}
+
+
+@dataclass
+class Record:
+    """What a run has left, up to a checkpoint. Without a folder, all of it is in memory."""
+
+    config: Config
+    folder: Path | None  # absolute
+    rows: list[Row] = field(default_factory=list)
+    history: list[Entry] = field(default_factory=list)
+    held: dict[int, Checkpoint] = field(default_factory=dict)  # in memory; the last is the latest
+    updates: set[int] = field(default_factory=set)  # of its checkpoints, wherever they are
+    is_behind: bool = False  # its folder has later checkpoints
+
+    @property
+    def last(self) -> Checkpoint | None:
+        return next(reversed(self.held.values()), None)
+
+    @property
+    def update(self) -> int:
+        return self.last.update if self.last else 0
+
+    @property
+    def batch_size(self) -> int:
+        return (self.last and self.last.batch_size) or self.config.batch_size
+
+    @property
+    def task(self) -> Entry:
+        """The stretch that made the last update; empty if there is none."""
+        return next((entry for entry, _ in stretches(self.history, self.update)), {})
+
+    def checkpoint(self, update: int) -> Checkpoint:
+        if update not in self.updates:
+            where, known = self.folder or "the run", sorted(self.updates)
+            raise UsageError(f"{where} has no checkpoint of update {update}, only of {known}")
+        found = self.held.get(update) or read(Path(self.folder or "", CHECKPOINTS), update)
+        return found._replace(batch_size=self.batch_size)
+
+    def asks_for(self, update: int) -> bool:
+        """Whether the config wants this update's checkpoint kept."""
+        every = self.config.keep_every
+        return update in self.config.keep_checkpoints or bool(
+            every and update and not update % every
+        )
+
+    def kept(self) -> set[int]:
+        """The checkpoints that stay: those asked for, and the best of each task."""
+        bests = (self.best(entry) for entry, _ in stretches(self.history, self.update))
+        return {*filter(self.asks_for, self.updates), *filter(None, bests)}
+
+    def best(self, task: Entry, among: Container[int] | None = None) -> int | None:
+        """Of the checkpoints that were trained and evaluated as in that stretch."""
+        size, among = self.batch_size, self.updates if among is None else among
+        rows = [row for row in self.rows if SCORE in row and row["global_step"] // size in among]
+        return best_update(on_last_task(rows, self.history, size, task), size)
+
+    def at(self, which: int | str) -> "Record":
+        """A copy that ends at a checkpoint: last, best, or an update's number."""
+        try:
+            which = as_checkpoint_name(which)
+        except UsageError as error:
+            raise UsageError(f"checkpoint is {which!r}: {error}") from None
+        if not self.held:
+            return self
+        update = self.update if which == "last" else self._best() if which == "best" else int(which)
+        earlier = update < self.update
+        return replace(
+            self,
+            rows=[row for row in self.rows if row["global_step"] <= update * self.batch_size],
+            history=[
+                x for x in self.history if not earlier or x.get("from_update", update) < update
+            ],
+            held={n: x for n, x in self.held.items() if n < update}
+            | {update: self.checkpoint(update)},
+            updates={n for n in self.updates if n <= update},
+            is_behind=bool(self.folder) and (self.is_behind or earlier),
+        )
+
+    def _best(self) -> int:
+        where = self.folder or "the run"
+        if (best := self.best(self.task)) is None:
+            raise UsageError(
+                f"{where} has no best checkpoint: that takes an evaluation, by eval.every, on the "
+                "task that it is on now"
+            )
+        if (ever := self.best(self.task, range(self.update + 1))) != best:
+            lost = f"{where} no longer has its best checkpoint, of update {ever}"
+            warnings.warn(f"{lost}; using the best that it has, of update {best}", stacklevel=4)
+        return best
 
 
 def existing(run_dir: PathLike) -> Path:
@@ -36,15 +127,9 @@ def require_new(path: Path) -> None:
         raise UsageError(f"{path} already holds a run: resume it, or choose another folder")
 
 
-def read_run(
-    run_dir: PathLike, which: int | str = "last"
-) -> tuple[Config, Checkpoint | None, list[Row]]:
-    """The config, a checkpoint, and the rows of metrics up to it."""
+def read_record(run_dir: PathLike) -> Record:
+    """Up to the last checkpoint that is whole."""
     path = existing(run_dir)
-    try:
-        which = as_checkpoint_name(which)
-    except UsageError as error:
-        raise UsageError(f"checkpoint is {which!r}: {error}") from None
     latest = checkpoint.read_latest(path / CHECKPOINTS)  # first, to refuse a newer format by name
     settings = read_file(path / CONFIG, max_bytes=2**26)
     if latest and "network" in latest.own_parts:
@@ -57,36 +142,31 @@ def read_run(
                 f"{path} has metrics of {len(rows)} updates, but no checkpoint in {CHECKPOINTS}/. "
                 "Put that folder back, or train again in another"
             )
-        return config, None, []
+        return Record(config, path.absolute())
     steps = np.diff([0, *(row["global_step"] for row in rows)])  # version 1 tells only by these
     size = latest.batch_size or (
         int(np.sort(steps)[(len(rows) - 1) // 2]) if rows else config.batch_size
     )
-    rows = rows_until(rows, latest.update * size)
-    if which != "last":
-        if (update := best_update(rows, size) if which == "best" else int(which)) is None:
-            raise UsageError(f"{path} has no best checkpoint: only a run with eval.every has")
-        latest = checkpoint.read(path / CHECKPOINTS, update)
-    return config, latest._replace(batch_size=size), rows_until(rows, latest.update * size)
+    history = read_history(path) or [stretch(config, 0, own_parts=latest.own_parts)]
+    held = {latest.update: latest._replace(batch_size=size)}
+    updates = checkpoint.updates_in(path / CHECKPOINTS)
+    return Record(config, path.absolute(), rows, history, held, updates).at("last")
 
 
-def rows_until(rows: Sequence[Row], global_step: int) -> list[Row]:
-    return [row for row in rows if row["global_step"] <= global_step]
+def read_run(
+    run_dir: PathLike, which: int | str = "last"
+) -> tuple[Config, Checkpoint | None, list[Row]]:
+    """The config, a checkpoint, and the rows of metrics up to it."""
+    record = read_record(run_dir).at(which)
+    return record.config, record.last, record.rows
 
 
 def best_update(rows: Sequence[Row], batch_size: int) -> int | None:
     """The one with the highest return in evaluation; of equals, the latest."""
     scores = [
-        (row[SCORE], row["global_step"]) for row in rows if row.get(SCORE, math.nan) > -math.inf
+        (row[SCORE], row["global_step"]) for row in rows if row.get(SCORE, math.nan) >= -math.inf
     ]
     return int(max(scores)[1]) // batch_size if scores else None
-
-
-def kept_updates(config: Config, rows: Sequence[Row]) -> set[int]:
-    """Those whose checkpoints stay, besides the last two."""
-    every, best = config.keep_every, best_update(rows, config.batch_size)
-    multiples = range(every, config.num_updates + 1, every) if every else ()
-    return {*multiples, *config.keep_checkpoints, *([] if best is None else [best])}
 
 
 def read_rows(run_dir: PathLike) -> list[Row]:

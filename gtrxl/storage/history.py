@@ -1,14 +1,18 @@
 """A run's history: an entry for each stretch of training, and one where it diverged."""
 
 import json
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from gtrxl.config.schema import Config
 from gtrxl.storage.files import PathLike
+from gtrxl.storage.metrics import Row
 
 HISTORY = "history.jsonl"
 Entry = dict[str, Any]
+_NO_PART_OF_A_TASK = {"async_workers", "bootstrap_truncated", "every"}
 
 
 def read_history(run_dir: PathLike) -> list[Entry]:
@@ -18,3 +22,40 @@ def read_history(run_dir: PathLike) -> list[Entry]:
         with suppress(ValueError):
             entries.append(json.loads(line))
     return [entry for entry in entries if isinstance(entry, dict)]
+
+
+def stretch(config: Config, from_update: int, **more: Any) -> Entry:
+    settings = config.model_dump(mode="json", include={"total_timesteps", "env", "eval"})
+    return {"from_update": from_update} | more | settings
+
+
+def stretches(history: Sequence[Entry], update: int) -> Iterator[tuple[Entry, range]]:
+    """Those that made the updates up to this one, latest first, each with the updates it made."""
+    for entry in reversed(history):
+        if isinstance(start := entry.get("from_update"), int) and start < update:
+            yield entry, range(start + 1, update + 1)
+            update = start
+
+
+def same_task(one: Entry, other: Entry, evaluation: bool = False) -> bool:
+    """Whether two stretches had one task, and if asked one evaluation, by what both recorded."""
+    for section in ("env", "eval") if evaluation else ("env",):
+        ours, theirs = one.get(section, {}), other.get(section, {})
+        if any(ours[key] != theirs[key] for key in (ours.keys() & theirs) - _NO_PART_OF_A_TASK):
+            return False
+    mark = "own_code" if "own_code" in one and "own_code" in other else "own_parts"
+    ours, theirs = (entry.get(mark, {}).get("env", "") for entry in (one, other))
+    return ours == theirs or None in (ours, theirs)
+
+
+def on_last_task(
+    rows: Sequence[Row], history: Sequence[Entry], batch_size: int, evaluated: Entry | None = None
+) -> list[Row]:
+    """The rows of the task that the last was on; or with the task and evaluation of a stretch."""
+    made = list(stretches(history, int(rows[-1]["global_step"]) // batch_size if rows else 0))
+    others = [
+        updates
+        for entry, updates in made
+        if not same_task(entry, evaluated or made[0][0], evaluation=bool(evaluated))
+    ]
+    return [row for row in rows if not any(row["global_step"] // batch_size in x for x in others)]

@@ -2,64 +2,140 @@
 
 import hashlib
 import json
+import math
 import os
 import shutil
-from collections.abc import Container, Mapping, Sequence
+from collections import deque
 from pathlib import Path
-from typing import Any
 
-from gtrxl.config.schema import Config
-from gtrxl.storage import checkpoint
+from gtrxl.errors import UsageError
+from gtrxl.storage import checkpoint, folder
 from gtrxl.storage.checkpoint import Checkpoint
-from gtrxl.storage.files import Claim, naming, write_file
-from gtrxl.storage.folder import CHECKPOINTS, CONFIG, HISTORY, METRICS, as_line
+from gtrxl.storage.files import Claim, claim, naming, sync_folder, write_file
+from gtrxl.storage.folder import CHECKPOINTS, CONFIG, LOCK, METRICS, SCORE, Record, as_line
+from gtrxl.storage.history import HISTORY, Entry
 from gtrxl.storage.metrics import Row
 
 
 class Writer:
-    """Goes on from `update`, up to which the run has `rows`."""
+    """Adds to a run's record, and with a claim to its folder too. No call grows with the run."""
 
-    def __init__(self, claim: Claim, config: Config, rows: Sequence[Row], update: int):
-        self._claim, lines = claim, b"".join(map(as_line, rows))
+    def __init__(self, record: Record, claim: Claim | None):
+        self.record, self._claim = record, claim
+        self.best: int | None = None  # the update with the highest score on the present task
+        self._score = -math.inf
+        self._spare = record.updates - record.kept()  # may go, once neither recent nor best
+        lines = b"".join(map(as_line, record.rows))
         self._digest = hashlib.sha256(lines)
-        write_file(self._path(CONFIG), json.dumps(config.to_dict(), indent=2))
-        checkpoint.set_aside_after(self._path(CHECKPOINTS), update)
-        if (path := self._path(METRICS)).exists() and not path.read_bytes().startswith(lines):
-            shutil.copyfile(path, path.with_suffix(".damaged"))
-        write_file(path, lines)
+        if claim:
+            write_file(self._path(CONFIG), json.dumps(record.config.to_dict(), indent=2))
+            checkpoint.set_aside_after(self._path(CHECKPOINTS), record.update)
+            if (path := self._path(METRICS)).exists() and not path.read_bytes().startswith(lines):
+                shutil.copyfile(path, path.with_suffix(".damaged"))
+            write_file(path, lines)
+            write_file(self._path(HISTORY), "".join(f"{json.dumps(x)}\n" for x in record.history))
 
-    def note(self, entry: Mapping[str, Any]) -> None:
-        """Say in the history what the coming stretch of training runs."""
-        _append(self._path(HISTORY), json.dumps(entry).encode() + b"\n")
+    def begin(self, stretch: Entry) -> None:
+        """Only scores of the same task and evaluation compete with those of this stretch."""
+        self.note(stretch)
+        if best := self.record.best(stretch):
+            step = best * self.record.batch_size
+            self._rank(next(row for row in self.record.rows if row["global_step"] == step))
+            self._spare.add(best)
+
+    def note(self, entry: Entry) -> None:
+        self._append(HISTORY, f"{json.dumps(entry)}\n".encode())
+        self.record.history.append(entry)
 
     def append(self, row: Row) -> None:
-        _append(self._path(METRICS), line := as_line(row))
+        self._append(METRICS, line := as_line(row))
         self._digest.update(line)
+        self.record.rows.append(row)
+        self._rank(row)
 
-    def save(self, state: Checkpoint, kept: Container[int]) -> None:
-        with naming(path := self._path(METRICS)), path.open("ab") as file:
-            os.fsync(file.fileno())  # a checkpoint is never ahead of the metrics
-        state = state._replace(metrics_digest=self._digest.hexdigest())
-        checkpoint.write(self._path(CHECKPOINTS), state, kept)
+    def save(self, new: Checkpoint) -> None:
+        record, new = self.record, new._replace(metrics_digest=self._digest.hexdigest())
+        if self._claim:
+            with naming(path := self._path(METRICS)), path.open("ab") as file:
+                os.fsync(file.fileno())  # a checkpoint is never ahead of the metrics
+            checkpoint.write(self._path(CHECKPOINTS), new)
+        if record.folder:
+            record.held.clear()
+        record.held[new.update] = new
+        record.updates.add(new.update)
+        self._spare.add(new.update)
+
+    def prune(self, *recent: int) -> None:
+        """Drop the checkpoints that are neither these, nor the best, nor asked for."""
+        for update in self._spare - {self.best, *recent}:
+            self._spare.remove(update)
+            if not self.record.asks_for(update):
+                self.record.updates.remove(update)
+                self.record.held.pop(update, None)
+                if self._claim:
+                    checkpoint.remove(self._path(CHECKPOINTS), update)
 
     def discard(self) -> None:
         """Take back a new run that has made no update."""
-        shutil.rmtree(self._path(CHECKPOINTS))
-        for name in (METRICS, HISTORY, CONFIG):
-            self._path(name).unlink()
+        if self._claim:
+            shutil.rmtree(self._path(CHECKPOINTS))
+            for name in (METRICS, HISTORY, CONFIG):
+                self._path(name).unlink()
+
+    def _rank(self, row: Row) -> None:
+        if row.get(SCORE, math.nan) >= self._score:
+            self._score, self.best = row[SCORE], int(row["global_step"]) // self.record.batch_size
 
     def _path(self, name: str) -> Path:
-        self._claim.check()
-        return self._claim.folder / name
+        assert self._claim
+        return self._claim.checked_folder() / name
+
+    def _append(self, name: str, line: bytes) -> None:
+        """Add a line whole, or on a full disk not at all."""
+        if not self._claim:
+            return
+        with naming(path := self._path(name)), path.open("ab", buffering=0) as file:
+            size = file.tell()
+            try:
+                while line:
+                    line = line[file.write(line) :]
+            except BaseException:
+                file.truncate(size)
+                raise
 
 
-def _append(path: Path, line: bytes) -> None:
-    """Add a line whole, or on a full disk not at all."""
-    with naming(path), path.open("ab", buffering=0) as file:
-        size = file.tell()
+def write_copy(record: Record, path: Path) -> Record:
+    """Write a run to a new folder, with its kept checkpoints: all of it, or nothing."""
+    updates, staging = sorted(record.kept() | {record.update}), path / ".partial"
+    if (stored := set(updates) - record.held.keys()) and not _still_holds(record, stored):
+        raise UsageError(
+            f"the run's checkpoints of updates {sorted(stored)} are not all to be had, as "
+            f"{record.folder} has changed. To save only its last, save "
+            "dataclasses.replace(run, run_dir=None)"
+        )
+    copy = Record(record.config, path.absolute(), history=list(record.history))
+    rows = deque(record.rows)
+    with claim(path / LOCK):
+        folder.require_new(path)
+        shutil.rmtree(staging, ignore_errors=True)
         try:
-            while line:
-                line = line[file.write(line) :]
-        except BaseException:
-            file.truncate(size)
-            raise
+            with claim(staging / LOCK) as claimed:
+                writer = Writer(copy, claimed)
+                for update in updates:
+                    while rows and rows[0]["global_step"] <= update * record.batch_size:
+                        writer.append(rows.popleft())
+                    writer.save(record.checkpoint(update))
+            for name in (HISTORY, CHECKPOINTS, METRICS, CONFIG):
+                (staging / name).replace(path / name)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+    sync_folder(path)
+    return copy
+
+
+def _still_holds(record: Record, updates: set[int]) -> bool:
+    """Whether its folder has these checkpoints, and is not by now another run's."""
+    if not (record.folder and checkpoint.updates_in(record.folder / CHECKPOINTS) >= updates):
+        return False
+    there = folder.read_rows(record.folder)[: len(record.rows)]
+    return folder.digest(there) == folder.digest(record.rows)

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from functools import cached_property, partial
+from types import SimpleNamespace
 
 import flax.linen as nn
 import gymnasium
@@ -73,6 +74,15 @@ def test_another_process_gets_the_same_hash():
     env = os.environ | {"PYTHONHASHSEED": "7"}
     theirs = subprocess.check_output([sys.executable, "-c", code], text=True, env=env)
     assert theirs.split() == [fingerprint(part) for part in parts(1)]
+
+
+def test_of_a_scripts_arguments_only_those_that_are_read_count():
+    def make(**given):
+        args = SimpleNamespace(**given)
+        return fingerprint(lambda: Maze(args.size)), fingerprint(lambda: Maze(given["size"]))
+
+    assert make(size=1, seed=0) == make(size=1, seed=1)
+    assert not set(make(size=1, seed=0)) & set(make(size=2, seed=0))
 
 
 def test_using_a_part_does_not_change_its_hash():

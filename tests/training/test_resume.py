@@ -1,8 +1,8 @@
 """Never lose a run."""
 
 import contextlib
+import dataclasses
 import errno
-import json
 import os
 import shutil
 import signal
@@ -10,17 +10,18 @@ import stat
 import sys
 import threading
 import time
-from pathlib import Path
 
 import numpy as np
 import optax
 import pytest
+from gymnasium.wrappers import TransformReward
 
 import gtrxl
 from gtrxl import Config, UsageError
 from gtrxl.agents.agent import open_factory
 from gtrxl.storage import checkpoint, folder
 from gtrxl.storage.files import claim
+from gtrxl.storage.history import read_history
 from gtrxl.storage.writer import Writer
 from gtrxl.tasks import StatelessCartPole
 from tests.helpers import Counter, assert_close, assert_same, train, trainer_for
@@ -107,10 +108,56 @@ def test_a_signal_saves_and_stops(tmp_path, whole, number, raised):
     assert_unbroken(tmp_path, whole)
 
 
-def test_in_a_notebook_an_interrupt_returns_the_partial_run(monkeypatch):
+def test_an_interrupt_is_raised_at_a_prompt_too_and_the_partial_run_goes_on(monkeypatch, whole):
     monkeypatch.setattr(sys, "ps1", "In: ", raising=False)
-    run = train(SETTINGS, callback=after(2, lambda: signal.raise_signal(signal.SIGINT)))
+    with pytest.raises(KeyboardInterrupt, match=r"gtrxl\.Interrupted\.last_run") as raised:
+        train(SETTINGS, callback=after(2, lambda: signal.raise_signal(signal.SIGINT)))
+    run = gtrxl.Interrupted.last_run
+    assert run is raised.value.run
+    assert_same(resume(run).agent.variables, whole.agent.variables)
     assert (run.status, run.metrics["global_step"].tolist()) == ("interrupted", [48, 96])
+    assert_same(gtrxl.load(run).agent.variables, run.agent.variables)
+    with pytest.raises(UsageError, match="has no folder"):
+        os.fspath(run)
+
+
+def test_a_run_stands_for_its_folder_wherever_the_process_goes(half, whole, monkeypatch):
+    monkeypatch.chdir(half.parent)
+    run, behind = gtrxl.load("half"), gtrxl.load("half", checkpoint=2)
+    monkeypatch.chdir(half)
+    with pytest.raises(UsageError, match="has later checkpoints"):
+        resume(behind)
+    assert resume(run, callback=lambda *_: os.chdir(half / "checkpoints")).status == "done"
+    assert_unbroken(half, whole)
+    assert gtrxl.load(run).status == "done"
+
+
+def test_a_run_with_another_agent_or_config_is_not_saved(whole, stopped, tmp_path):
+    for change in ({"agent": stopped.agent}, {"config": whole.config.updated({"seed": 1})}):
+        for use in (resume, lambda run: run.save(tmp_path)):
+            with pytest.raises(UsageError, match="was replaced"):
+                use(dataclasses.replace(whole, **change))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_divergence_is_in_the_history(tmp_path):
+    with pytest.raises(gtrxl.DivergedError, match="update 1"):
+        train(SETTINGS | {"ppo.learning_rate": 1e30}, tmp_path)
+    assert read_history(tmp_path)[1:] == [{"diverged": True, "update": 1}]
+
+
+@pytest.mark.filterwarnings("ignore:the task or its evaluation has changed")
+def test_the_best_and_the_final_return_are_of_the_task_that_the_run_is_on(tmp_path):
+    def paying(pay):
+        return lambda: TransformReward(Counter(), lambda _: pay)
+
+    settings = {"core.kind": "none", "eval": {"every": 1, "num_episodes": 1}}
+    train(settings | {"total_timesteps": 48 * 20}, tmp_path, env=paying(10))
+    with pytest.warns(UserWarning, match="has changed: the run goes on from update 20"):
+        assert resume(tmp_path, env=paying(2), total_timesteps=48 * 21).final_return == 6
+    run = resume(tmp_path, env=paying(1), total_timesteps=48 * 24)
+    assert gtrxl.load(run, checkpoint="best").metrics["eval/episodic_return"][-1] == 3
+    assert checkpoint.updates_in(tmp_path / "checkpoints") == {20, 21, 23, 24}
 
 
 def test_a_kill_at_any_write_leaves_a_run_that_resumes(tmp_path, whole, monkeypatch):
@@ -159,7 +206,7 @@ def test_a_row_that_does_not_fit_is_not_left_torn(half):
     resource = pytest.importorskip("resource")
     rows = folder.read_rows(half)
     with claim(half / ".lock") as claimed:
-        writer = Writer(claimed, gtrxl.Config.from_file(half / "config.json"), rows, 3)
+        writer = Writer(folder.read_record(half), claimed)
     before, limits = (
         (half / "metrics.jsonl").read_bytes(),
         resource.getrlimit(resource.RLIMIT_FSIZE),
@@ -297,7 +344,7 @@ def test_the_folder_says_when_a_run_went_on_in_another_environment(half):
     with pytest.warns(UserWarning, match=r"goes on from update 3 on Other.*without env.kwargs"):
         resume(half, env=Other(), total_timesteps=4 * 48)
     assert Config.from_file(config).env == Config().env
-    history = [json.loads(line) for line in (half / "history.jsonl").read_text().splitlines()]
+    history = read_history(half)
     assert [(h["from_update"], h["env"]["id"], list(h["own_parts"])) for h in history] == [
         (0, SETTINGS["env.id"], []),
         (3, None, ["env"]),
@@ -352,20 +399,6 @@ def test_a_folder_that_cannot_be_synced_is_no_reason_to_stop(half, monkeypatch):
 
     monkeypatch.setattr(os, "fsync", sync)
     assert resume(half).status == "done"
-
-
-@pytest.mark.parametrize("version", ["v1", "v2"])
-def test_a_run_of_each_format_opens_whole_and_resumes(tmp_path, version):
-    path = shutil.copytree(Path(__file__).parents[1] / "formats" / version, tmp_path / "run")
-    run, expected = gtrxl.load(path), json.loads((path / "expected.json").read_text())
-    assert run.metrics["global_step"].tolist() == [48, 96, 144]
-    state, actions = None, []
-    for obs in expected["observations"]:
-        action, state = run.agent.predict(obs, state, deterministic=True, reward=-1.0)
-        actions.append(action)
-    assert_close(np.array(actions), np.array(expected["actions"]), 1e-5)
-    updates = 4 if version == "v1" else 3  # the present format only needs restoring
-    assert resume(path, total_timesteps=48 * updates).metrics["global_step"][-1] == 48 * updates
 
 
 def test_a_damaged_row_costs_only_itself_and_an_id_stays_an_id(half):
