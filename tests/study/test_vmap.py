@@ -9,8 +9,8 @@ import pytest
 
 import gtrxl
 from gtrxl.nn import kernels
+from gtrxl.runs import lockstep
 from gtrxl.study import jobs, store, sweep
-from gtrxl.training import lockstep
 from tests.helpers import Ragged, assert_close
 from tests.study.conftest import TINY, Inline, faulty_study
 
