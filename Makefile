@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-extras test-lowest lint notebooks
+.PHONY: demo test test-extras test-lowest test-newest lint notebooks
 
 demo: $(VENV)/.core
 	@run=runs/demo-$$(date +%Y%m%d-%H%M%S) && \
@@ -20,18 +20,39 @@ test-extras: $(VENV)/.dev-extras
 	$(INSTALL) $(BIN)/python --no-deps 'popgym-arcade>=0.0.7'
 	$(PYTEST) tests/extras
 
-# Train, sweep and report with the oldest release of each dependency that pyproject.toml allows.
+# A short use of each command, by the gtrxl that is installed in $$dir/venv.
+define TRY
+cp tests/formats/study_v1/study.toml $$dir; cd $$dir; unset PYTHONPATH; \
+gtrxl="venv/bin/gtrxl --no-compile-cache"; \
+$$gtrxl train CartPole-v1 --total-timesteps 2048 --eval.every 1 --run-dir plain; \
+$$gtrxl train popgym-RepeatPreviousEasy-v0 --preset general --total-timesteps 2048 --run-dir general; \
+$$gtrxl resume general --total-timesteps 8192; \
+$$gtrxl evaluate general --num-episodes 4; \
+$$gtrxl plot plain general; \
+$$gtrxl sweep study.toml --out study --workers 1; \
+$$gtrxl report study
+endef
+
+# With the oldest release of each dependency that pyproject.toml allows.
 test-lowest: $(BIN)/uv
 	@set -e; dir=$$(mktemp -d); trap 'rm -rf "$$dir"' EXIT; set -x; \
 	$(BIN)/uv venv --quiet --python $(BIN)/python $$dir/venv; \
-	$(INSTALL) $$dir/venv --resolution lowest-direct -r pyproject.toml; \
+	$(INSTALL) $$dir/venv --resolution lowest-direct -r pyproject.toml --extra popgym; \
 	$(INSTALL) $$dir/venv --no-deps .; \
-	gtrxl="$$dir/venv/bin/gtrxl --no-compile-cache"; \
-	$$gtrxl train CartPole-v1 --total-timesteps 2048 --eval.every 1 --run-dir $$dir/run; \
-	$$gtrxl evaluate $$dir/run; \
-	$$gtrxl plot $$dir/run; \
-	$$gtrxl sweep tests/formats/study_v1/study.toml --out $$dir/study --workers 1; \
-	$$gtrxl report $$dir/study
+	$(TRY)
+
+# The wheel, with the newest dependencies, on the newest Python that is on the PATH or in pyenv.
+NEWEST ?= $(shell for python in $$(seq -f python3.%g 11 20) $(HOME)/.pyenv/versions/3.*/bin/python; do \
+	$$python -c 'import sys; print(sys.hexversion, sys.executable)' 2>/dev/null; \
+	done | sort -n | tail -1 | cut -d' ' -f2-)
+test-newest: $(BIN)/uv
+	@set -e; dir=$$(mktemp -d); trap 'rm -rf "$$dir"' EXIT; set -x; \
+	$(BIN)/uv build --quiet --python $(BIN)/python --wheel --out-dir $$dir; \
+	$(BIN)/uv venv --quiet --python "$(NEWEST)" $$dir/venv; \
+	$(INSTALL) $$dir/venv "$$(echo $$dir/*.whl)[popgym,export]"; \
+	$(TRY); \
+	$$gtrxl export plain; \
+	$$gtrxl export general
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
