@@ -29,10 +29,13 @@ IDLE_SECONDS = 30  # the process stays for another export, as importing takes mo
 _executors: list[Any] = []
 
 
-def to_onnx(function: Callable[[Arrays], Arrays], inputs: Arrays) -> bytes:
-    """A model of `vmap(function)` for any batch size. `inputs` has the shapes of one row."""
+def to_onnx(function: Callable[[Arrays], Arrays], inputs: Arrays, notes: dict[str, str]) -> bytes:
+    """A model of `vmap(function)` for any batch size. `inputs` has the shapes of one row.
+
+    `notes` describe some of them, in the file's metadata.
+    """
     try:
-        job = cloudpickle.dumps((function, inputs))
+        job = cloudpickle.dumps((function, inputs, notes))
     except Exception as error:
         raise UsageError(f"cannot export a network that cannot be pickled: {error}") from error
     with starting_python():
@@ -66,7 +69,7 @@ def _prepare(parent: int) -> None:
 
 
 def _convert(job: bytes) -> bytes:
-    function, inputs = pickle.loads(job)
+    function, inputs, notes = pickle.loads(job)
     outputs: list[str] = []
 
     def listed(*arrays: Array) -> list[Array]:
@@ -89,6 +92,7 @@ def _convert(job: bytes) -> bytes:
         output_names=outputs,
     )
     model = from_proto(model)
+    model.metadata_props.update(notes)
     RemoveUnusedNodesPass()(model)  # onnxruntime would warn of each unused constant
     return to_proto(model).SerializeToString()
 

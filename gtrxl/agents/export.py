@@ -17,24 +17,33 @@ from gtrxl.agents.build import build_model
 from gtrxl.agents.converter import Arrays, to_onnx
 from gtrxl.agents.step import StepState
 from gtrxl.envs import spaces
+from gtrxl.envs.text import TextFeatures
 from gtrxl.errors import UsageError, require_packages
 from gtrxl.nn.distributions import Combined
 from gtrxl.nn.heads import option_grid
 from gtrxl.storage.files import PathLike, output_file, write_file
 
 CHECKED_ROWS, CHECKED_STEPS, TOLERANCE = 3, 8, 1e-3
+TEXT = (
+    r"A text as {0} numbers. Its tokens are the matches of the Unicode regular expression \w+|\S, "
+    "and each two neighbours among those, joined by a space. A token stands for the first {0} bits "
+    "of the SHAKE-128 hash of its UTF-8, the highest bit of each byte first, as -1 for 0 and 1 for "
+    "1. Add these up, and divide by the square root of the number of tokens. No tokens give zeros."
+)
 
 
 def export(agent: Agent, out: PathLike) -> Path:
     """Write `agent.step` to an .onnx file, once onnxruntime has been seen to agree with it.
 
     `obs`, `episode_start` and `state_*` go in, with `reward` and `action_mask` if they are used.
-    `action`, `logits` or `mean` and `log_std`, `value` and `next_state_*` come out.
+    `action`, `logits` or `mean` and `log_std`, `value` and `next_state_*` come out. The file's
+    metadata says how to turn each text into its input.
     """
     path = output_file(out, ".onnx")
     require_packages("export", "jax2onnx", "onnxruntime")
     step = NamedStep(_in_float32(agent))
-    model = to_onnx(step, step.inputs)
+    texts = {name: x.shape[0] for name, x in step.obs if isinstance(x, TextFeatures)}
+    model = to_onnx(step, step.inputs, {name: TEXT.format(n) for name, n in texts.items()})
     _check(model, step)
     write_file(path, model)
     return path

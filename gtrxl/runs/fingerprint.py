@@ -89,11 +89,11 @@ def _state(x: Any) -> list[Any]:
         return [x.func]
     if isinstance(reduced := x.__reduce_ex__(4), str):
         return [reduced]
-    make, arguments, state, *items = (*reduced, None)
+    make, arguments, state, items, pairs = [*reduced, None, None, None][:5]
     if isinstance(state, dict):  # what was cached on the way is no part of it
         cached = (k for k in state if isinstance(getattr(type(x), k, None), cached_property))
         state = {k: state[k] for k in state.keys() - cached}
-    return [make, arguments, state, *(list(each) for each in items[:2] if each)]
+    return [make, arguments, state, list(items or ()), list(pairs or ())]
 
 
 def _reads(code: CodeType, module: Mapping[str, Any], closure: Mapping[str, Any]) -> Iterator[Any]:

@@ -1,15 +1,20 @@
 """The exported file, run in onnxruntime, acts as `predict` does."""
 
+import contextlib
 import logging
+import re
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import flax.linen as nn
+import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
 import onnxruntime
+import psutil
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
 
@@ -38,7 +43,8 @@ CASES = {
     "rotary": (
         {"core.position": "rotary", "inputs": PAST | {"clock": True}} | CONV,
         Sampled(NESTED, MIXED),
-        "obs_image obs_parts_0 obs_parts_1 reward action_pick action_push logits mean log_std",
+        "obs_image obs_note obs_parts_0 obs_parts_1 reward action_pick action_push logits mean "
+        "log_std",
     ),
     "alibi": (
         {"core.position": "alibi", "actor_critic.shared": False, "core.norm_position": "post"},
@@ -135,6 +141,41 @@ def test_it_acts_as_predict_does(case, tmp_path, capfd):
     assert "onnxruntime" not in capfd.readouterr().err
 
 
+def test_the_manuals_program_acts_on_text_without_gtrxl(tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs/deploying.md").read_text()
+    blocks = re.findall(r"```py\n(.*?)```", manual, re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    gtrxl.export(untrained({"core.kind": "gru"}, gymnasium.make("CartPole-v1")), "policy.onnx")
+    exec("\n".join(blocks), names := {})
+    assert names["over"]
+    assert names["state"]["state_0"].any()
+
+    agent = untrained({"core.kind": "none"}, Sampled(Dict(say=Text(9)), Box(-9, 9, (2,))))
+    session = onnxruntime.InferenceSession(gtrxl.export(agent, "text.onnx"))
+    assert (
+        "first 128 bits of the SHAKE-128" in session.get_modelmeta().custom_metadata_map["obs_say"]
+    )
+    for text in ("go to the red door", "Öffne die Tür, bitte!", ""):
+        inputs = {"obs_say": names["encode"](text)[None], "episode_start": np.array([True])}
+        outputs, _ = run(session, inputs | blank(session, 1))
+        assert_close(outputs["action"][0], agent.predict({"say": text}, deterministic=True)[0])
+
+
+def test_the_converter_ends_when_its_parent_is_killed():
+    code = (
+        "import os, time; from gtrxl.agents.converter import to_onnx;"
+        "to_onnx(lambda _: print(os.getpid(), flush=True) or time.sleep(600), {}, {})"
+    )
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as parent:
+        converter = psutil.Process(int(parent.stdout.readline()))
+        parent.kill()
+        try:
+            assert parent.communicate(timeout=60)[0] == b""  # each child holds the pipe open
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                converter.kill()
+
+
 def with_parts(**parts):
     return lambda config, spec: gtrxl.build_network(config, spec, **parts)
 
@@ -176,7 +217,7 @@ def test_what_cannot_be_exported_is_named(tmp_path, monkeypatch):
     refused("obs_a_b", untrained(settings, clash))
     refused(r"must end in \.onnx", agent, "config.json")
     other = export.NamedStep(untrained(settings | {"encoder.activation": "tanh"}, env))
-    wrong = export.to_onnx(other, other.inputs)
+    wrong = export.to_onnx(other, other.inputs, {})
     monkeypatch.setattr(export, "to_onnx", lambda *_: wrong)
     refused("differs between onnxruntime and JAX", agent)
     monkeypatch.setitem(sys.modules, "jax2onnx", None)
