@@ -146,7 +146,7 @@ class Player:
 
 def _episodes(steps: Iterator[tuple[Steps, Any, Any]], rows: int) -> list[Episode]:
     """The first episode of each row that played one. The environment's own count wins."""
-    returns, lengths, infos = np.zeros(rows), np.zeros(rows, int), dict[int, dict[str, float]]()
+    returns, lengths, infos = np.zeros(rows), np.zeros(rows, int), dict[Any, dict[str, float]]()
     for taken, live, ends in steps:
         after = taken.transition
         returns += after.reward.sum(axis=1, where=live, dtype=float)

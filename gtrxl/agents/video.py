@@ -20,6 +20,7 @@ from gtrxl.agents.player import Player
 from gtrxl.agents.timeline import timeline
 from gtrxl.envs import spaces
 from gtrxl.envs.factory import EnvFactory, EnvLike
+from gtrxl.envs.foreign import is_game
 from gtrxl.envs.lease import Lease
 from gtrxl.envs.meta import JaxEpisodes
 from gtrxl.errors import UsageError, require_packages
@@ -106,10 +107,10 @@ def film(
 
 def _rendering(factory: EnvFactory) -> tuple[str | None, Mapping[str, Any]]:
     """The render mode and the metadata of a single gymnasium environment."""
-    if factory.jax_env or factory.batched or factory.agents > 1:
+    if factory.jax_env or factory.batched:
         return None, {}
     with closing(factory.lease()) as lease:
-        return lease.env.render_mode, lease.env.metadata
+        return (None, {}) if is_game(lease.env) else (lease.env.render_mode, lease.env.metadata)
 
 
 class _Filmed(gymnasium.Wrapper[Any, Any, Any, Any]):

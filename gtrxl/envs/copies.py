@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from gymnasium.vector import AutoresetMode, VectorEnv
@@ -15,7 +16,7 @@ from gtrxl.envs.spec import Spec
 
 
 class Copies(VectorEnv[Any, Any, Any]):
-    """In this process or in workers. Observations and infos come as lists, with one for each row.
+    """In this process or in workers. Observations and infos come as one for each row.
 
     Unlike gymnasium's own it keeps the copies' random numbers apart, casts no value to the type of
     another row's, and says why a worker died.
@@ -66,12 +67,12 @@ class Copies(VectorEnv[Any, Any, Any]):
         for lease in self.leases:
             lease.close()
 
-    def _ask(self, method: str, arguments: Sequence[Any]) -> list[list[Any]]:
+    def _ask(self, method: str, arguments: Sequence[Any]) -> tuple[Any, ...]:
         theirs = zip(self.workers, arguments[len(self.here) :], strict=True)
         awaited = [worker.start(method, x) for worker, x in theirs]
         answers = [getattr(rows, method)(x) for rows, x in zip(self.here, arguments, strict=False)]
         answers += [answer() for answer in awaited]
-        return [list(x) for x in zip(*(row for rows in answers for row in rows), strict=True)]
+        return tuple(zip(*chain(*answers), strict=True))
 
 
 def _open(make: Callable[[], Lease], spec: Spec, seed: int, index: int) -> tuple[Lease, Rows]:

@@ -174,8 +174,8 @@ def _probe(env: Any, describe: Describe) -> dict[str, Any]:
             info = foreign.checked_reset(env, seed=0)[1].get(first_agent(env)) or {}
             return {"spec": describe(row, info), "agents": len(env.possible_agents)}
         if not isinstance(env, gymnasium.vector.VectorEnv):
-            info = masks.with_method(env, foreign.checked_reset(env, seed=0)[1])
-            return {"spec": describe(env, info)}
+            method = {masks.METHOD: None} if env.has_wrapper_attr(masks.METHOD) else {}
+            return {"spec": describe(env, {**method, **foreign.checked_reset(env, seed=0)[1]})}
         row = foreign.single_spaces(stepped := _steppable(env))
         info = infos.by_row(seeded_reset(stepped, range(env.num_envs))[1], env.num_envs)[0]
         spec = describe(row, info | ({masks.METHOD: None} if foreign.masks_of_rows(env) else {}))

@@ -52,9 +52,8 @@ def _checked(env: Any, name: str, count: int, *args: Any, **kwargs: Any) -> Any:
             f"{name} seems to follow the old gym interface: {error}. {PORT}"
         ) from error
     if isinstance(result, (tuple, list)) and len(result) == count:
-        if isinstance(result[-1], (dict, Mapping)):  # a dict is much quicker to tell
-            return result
-        if isinstance(env, VectorEnv) and isinstance(result[-1], list | tuple):
+        listed = (list, tuple) if isinstance(env, VectorEnv) else ()
+        if isinstance(result[-1], (dict, listed, Mapping)):  # the quickest to tell come first
             return result
         if result[-1] is None:
             return *result[:-1], {}

@@ -1,6 +1,8 @@
 """A gymnasium vector environment as a batch. Every environment outside JAX comes this way."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import deepcopy
+from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
@@ -10,16 +12,18 @@ from gtrxl.envs import info as infos
 from gtrxl.envs import masks, spaces
 from gtrxl.envs.copies import Copies
 from gtrxl.envs.foreign import checked_reset, checked_step, masks_of_rows
-from gtrxl.envs.pool import Pool, bookkeeping, is_pool
+from gtrxl.envs.pool import BOOKKEEPING, Pool, is_pool
 from gtrxl.envs.recorded import BatchCount
 from gtrxl.envs.rows import WAITING
-from gtrxl.envs.sandbox import Sandbox, without_entropy
+from gtrxl.envs.sandbox import Sandbox
 from gtrxl.envs.spec import Spec, raise_faults
 from gtrxl.envs.vector import Observation, Transition
 from gtrxl.errors import UsageError
 
 Infos = list[dict[str, Any]]  # one for each row
 Use = Literal["bootstrapping", "training", "evaluation"]  # the first is training that does so
+SAME_STEP, NEXT_STEP = AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP
+DISABLED = AutoresetMode.DISABLED
 FINAL_OBS = "final_obs", "final_observation", "terminal_observation"
 
 
@@ -33,117 +37,112 @@ class GymVector:
         self, env: Any, spec: Spec, close: Callable[[], None], use: Use, reported: set[str]
     ):
         self.env, self.spec, self.close, self.use, self.reported = env, spec, close, use, reported
+        self.mode, self.mask_keys = _mode(env), masks.candidates(spec.mask_key)
         self.ask_masks = masks_of_rows(env) if spec.mask_key == masks.METHOD else None
+        self.skipped = BOOKKEEPING if is_pool(env.unwrapped) else ()
 
     def reset(self, seeds: Any) -> tuple[None, Observation]:
-        self.sandbox, self.mode = Sandbox(int(seeds[0])), _mode(self.env)
+        self.sandbox, everywhere = Sandbox(int(seeds[0])), np.ones(len(seeds), bool)
         with self.sandbox:
             obs, rows = self._read(*seeded_reset(self.env, seeds))
             self.count = BatchCount(self.env, ask_workers=self.use == "evaluation")
-            self.ignored = {
-                *masks.candidates(self.spec.mask_key),
-                *FINAL_OBS,
-                "final_info",
-                WAITING,
-            }
-            self.ignored |= self.count.keys | bookkeeping(self.env.unwrapped)
-            self.may_idle = self.mode in (None, AutoresetMode.NEXT_STEP) or WAITING in rows[0]
+            self.ignored = {*self.mask_keys, *self.count.keys, *FINAL_OBS, WAITING}
+            self.may_idle = self.mode in (None, NEXT_STEP) or WAITING in rows[0]
             self.latest: Infos = [{} for _ in rows]
-            everywhere = np.ones(len(rows), bool)
-            return None, self._observe(obs, rows, np.zeros(len(rows)), everywhere, ~everywhere)
+            return None, self._observe(
+                obs, rows, np.zeros(len(rows), np.float32), everywhere, ~everywhere
+            )
 
     def step(self, state: None, action: Any) -> tuple[None, Observation, Transition]:
-        with self.sandbox, without_entropy():  # entered while the action is still being computed
-            obs, reward, *ends, info = checked_step(self.env, self.spec.on_host(action))
-            obs, rows = self._read(obs, info)
-            idle, reward = self.idle, np.where(self.idle, 0, self._column("the reward", reward))
-            terminated, truncated = (self._column("an end's flag", x) != 0 for x in ends)
-            ended = (terminated | truncated) & ~idle
-            next_obs, last = obs, rows
-            if (terminated | truncated).any():
+        with self.sandbox:  # entered while the action is still being computed
+            obs, reward, *flags, info = checked_step(self.env, self.spec.on_host(action))
+            obs, rows = next_obs, last = self._read(obs, info)
+            idle, reward = self.idle, self._column("the reward", reward, np.float32)
+            terminated, truncated = (self._column("an end's flag", x, bool) for x in flags)
+            reward[idle], ended = 0, (terminated | truncated) & ~idle
+            if self.mode in (None, NEXT_STEP) and (terminated | truncated).any():
                 self._check_mode(obs, rows, terminated | truncated)
-            if self.mode == AutoresetMode.SAME_STEP and ended.any():
-                next_obs = self._final_obs(obs, rows, ended, truncated & ~terminated)
-                last = [
-                    x.get("final_info", x) if end else x for x, end in zip(rows, ended, strict=True)
-                ]
+            if (any_ended := ended.any()) and self.mode == SAME_STEP:
+                next_obs, last = self._before_reset(obs, rows, ended, terminated)
             counts = self._logged(last, ended), self.count.read(last, ended, idle)
-            if self.mode == AutoresetMode.DISABLED and ended.any():
+            if any_ended and self.mode == DISABLED:
                 obs, rows = self._reset_rows(obs, rows, ended)
-            resets_next = ended & (self.mode == AutoresetMode.NEXT_STEP)
-            seen = self._observe(obs, rows, reward, ended | idle, resets_next)
+            seen = self._observe(obs, rows, reward, ended | idle, ended & (self.mode == NEXT_STEP))
         if next_obs is not obs:
             raise_faults(self.spec.faults(next_obs), " at the end of an episode")
-        after = Transition(next_obs, seen.reward, terminated | idle, truncated, *counts)
-        return None, seen, after._replace(idle=idle if self.may_idle else None)
+        ends = terminated | idle, truncated
+        return (
+            None,
+            seen,
+            Transition(next_obs, reward, *ends, *counts, idle if self.may_idle else None),
+        )
 
     def _read(self, obs: Any, info: Any) -> tuple[Any, Infos]:
         """A copy of the observations, and each row's info."""
         space, size = self.spec.raw_observation_space, self.env.num_envs
-        if isinstance(self.env, Copies):
-            return spaces.conform_rows(space, obs), info
-        return spaces.conform(space, obs, (size,)), infos.by_row(info, size)
+        if type(self.env) is Copies:
+            return spaces.conform_rows(space, obs), list(info)
+        return spaces.conform(space, obs, (size,)), infos.by_row(info, size, self.skipped)
 
-    def _column(self, name: str, values: Any) -> np.ndarray:
+    def _column(self, name: str, values: Any, dtype: Any) -> np.ndarray:
         if (array := spaces.as_array(values, np)) is None or array.size != self.env.num_envs:
             raise UsageError(f"{name} is {values!r:.80}, expected one number for each row")
-        return array.reshape(-1)
+        return array.astype(dtype).ravel()
 
     def _observe(self, obs: Any, rows: Infos, reward: Any, start: Any, idle: Any) -> Observation:
         """What the rows act on next. The mask of an idle one allows everything."""
-        spec, mask, reward = self.spec, None, reward.astype(np.float32)
-        self.obs, self.idle = obs, idle | [row.get(WAITING, False) for row in rows]
+        spec, mask = self.spec, None
+        if self.may_idle:
+            idle = idle | [row.get(WAITING, False) for row in rows]
         if self.ask_masks:
             rows = [{masks.METHOD: x, **row} for x, row in zip(self.ask_masks(), rows, strict=True)]
         if spec.mask_in == "obs":
-            mask = spec.flat_mask(obs[spec.mask_key], idle.shape) | self.idle[:, None]
-        elif spec.mask_in or any(rows):
-            free = spec.flat_mask(None)
-            found = [
-                free if x else spec.find_mask(obs, row)
-                for x, row in zip(self.idle, rows, strict=True)
-            ]
-            mask = np.array(found) if spec.mask_in else None
+            mask = spec.flat_mask(obs[spec.mask_key], idle.shape) | idle[:, None]
+        elif spec.mask_in:
+            mask = np.ones((len(rows), sum(spec.choices)), bool)
+            mask[~idle] = [spec.find_mask(obs, rows[i]) for i in np.flatnonzero(~idle)] or True
+        elif any(rows):
+            spec.find_mask(obs, dict.fromkeys(chain(*rows)))  # refuses one that turns up late
+        self.obs, self.idle = obs, idle
         raise_faults(spec.faults(obs, reward, mask))
         return Observation(obs, mask, reward, start)
 
     def _check_mode(self, obs: Any, rows: Infos, ended: np.ndarray) -> None:
         """A final observation that has been replaced shows a reset within the step."""
-        if self.mode not in (None, AutoresetMode.NEXT_STEP):
+        finals, replaced = _finals(rows, ended), False
+        if finals and self.mode is None:
+            self.mode = SAME_STEP
             return
-        finals, given = self._finals(rows, ended)
-        if self.mode is None and given.any():
-            self.mode = AutoresetMode.SAME_STEP
-            return
-        parts = (spaces.leaves(self.spec.observation_space, x) for x in (obs, finals))
-        replaced = any(
-            (a[given] != b[given]).any() for (*_, a), (*_, b) in zip(*parts, strict=True)
-        )
+        if finals:
+            given = self._with(obs, finals)
+            replaced = any((x != y).any() for x, y in zip(*map(_arrays, (obs, given)), strict=True))
         if self.mode is None or replaced or (ended & self.idle).any():
             raise UsageError(
                 "the vector environment does not say rightly when it resets a row: set its "
                 'metadata["autoreset_mode"] to AutoresetMode.SAME_STEP, NEXT_STEP or DISABLED'
             )
 
-    def _finals(self, rows: Infos, ended: np.ndarray) -> tuple[Any, np.ndarray]:
-        """The final observations in `info`, or else the ones before; and which rows gave one."""
-        pairs = ((i, rows[i].get(key)) for i in np.flatnonzero(ended) for key in FINAL_OBS)
-        given, found = np.zeros_like(ended), {i: x for i, x in pairs if x is not None}
-        if not found:
-            return self.obs, given
-        given[list(found)], filler = True, next(iter(found.values()))
-        finals = [found.get(i, filler) for i in range(len(rows))]
-        finals = spaces.conform_rows(self.spec.raw_observation_space, finals)
-        return _where(given, finals, self.obs), given
+    def _before_reset(
+        self, obs: Any, rows: Infos, ended: Any, terminated: Any
+    ) -> tuple[Any, Infos]:
+        """The observations and infos that a reset within the step has replaced."""
+        finals, last = _finals(rows, ended), list(rows)
+        for i in ended.nonzero()[0]:
+            last[i] = rows[i].get("final_info", rows[i]) or {}
+            if i not in finals and not terminated[i] and self.use == "bootstrapping":
+                raise UsageError(
+                    "the vector environment truncated an episode and reset it, with no final_obs "
+                    "in info to bootstrap from. Give that, or set env.bootstrap_truncated = false"
+                )
+        if len(finals) < np.count_nonzero(
+            ended
+        ):  # the one before stands in, as it is of the same episode
+            obs = _replaced(obs, ended, (x[ended] for x in _arrays(self.obs)))
+        return self._with(obs, finals) if finals else obs, last
 
-    def _final_obs(self, obs: Any, rows: Infos, ended: np.ndarray, cut: np.ndarray) -> Any:
-        finals, given = self._finals(rows, ended)
-        if self.use == "bootstrapping" and (cut & ended & ~given).any():
-            raise UsageError(
-                "the vector environment truncated an episode and reset it, with no final_obs "
-                "in info to bootstrap from. Give that, or set env.bootstrap_truncated = false"
-            )
-        return _where(ended, finals, obs)
+    def _with(self, obs: Any, finals: Mapping[int, Any]) -> Any:
+        given = spaces.conform_rows(self.spec.raw_observation_space, list(finals.values()))
+        return _replaced(obs, list(finals), _arrays(given))
 
     def _reset_rows(self, obs: Any, rows: Infos, ended: np.ndarray) -> tuple[Any, Infos]:
         options = _Options(reset_mask=ended.copy())
@@ -154,16 +153,24 @@ class GymVector:
                 'options["reset_mask"], and so restarts all. For a PettingZoo game, pass the game '
                 "itself as env=: its agents may then end at different times"
             )
-        return _where(ended, first, obs), [(fresh if x else rows)[i] for i, x in enumerate(ended)]
+        rows = [(fresh if end else rows)[i] for i, end in enumerate(ended)]
+        return _replaced(obs, ended, (x[ended] for x in _arrays(first))), rows
 
     def _logged(self, rows: Infos, ended: np.ndarray) -> dict[str, np.ndarray]:
         """The latest value of each number in the infos of each row's episode."""
-        for latest, row, idle in zip(self.latest, rows, self.idle, strict=True):
+        if not (any(rows) or any(self.latest)):
+            return {}
+        found: dict[str, Any] = {}
+        for latest, row, idle in zip(self.latest, rows, self.idle.tolist(), strict=True):
             if row and not idle:
-                latest |= infos.loggable(infos.flatten(row, self.ignored), self.reported)
-        keys = dict.fromkeys(key for latest in self.latest for key in latest)
-        columns = {key: np.array([x.get(key, np.nan) for x in self.latest]) for key in keys}
-        self.latest = [{} if end else x for x, end in zip(self.latest, ended, strict=True)]
+                latest |= row if type(self.env) is Copies else infos.flatten(row, self.ignored)
+            found |= latest
+        keys = infos.loggable(
+            {k: x for k, x in found.items() if k not in self.ignored}, self.reported
+        )
+        columns = {key: np.array([x.get(key) for x in self.latest], float) for key in keys}
+        for i in ended.nonzero()[0]:
+            self.latest[i] = {}
         return columns
 
 
@@ -201,12 +208,24 @@ def _mode(env: Any) -> AutoresetMode | None:
         raise UsageError(f"autoreset_mode is {declared!r}, expected one of {list(AutoresetMode)}")
     mode = declared and AutoresetMode(declared)
     resets_rows = type(env) is AsyncVectorEnv and env.shared_memory
-    return AutoresetMode.DISABLED if resets_rows and mode == AutoresetMode.NEXT_STEP else mode
+    return DISABLED if resets_rows and mode == NEXT_STEP else mode
 
 
-def _where(rows: np.ndarray, chosen: Any, other: Any) -> Any:
-    if isinstance(chosen, Mapping):
-        return {key: _where(rows, x, other[key]) for key, x in chosen.items()}
-    if isinstance(chosen, tuple):
-        return tuple(_where(rows, *pair) for pair in zip(chosen, other, strict=True))
-    return np.where(rows.reshape(-1, *[1] * (chosen.ndim - 1)), chosen, other)
+def _finals(rows: Infos, ended: np.ndarray) -> dict[int, Any]:
+    """The final observations that the infos give, by row."""
+    found = ((i, rows[i].get(key)) for i in ended.nonzero()[0] for key in FINAL_OBS)
+    return {int(i): x for i, x in found if x is not None}
+
+
+def _arrays(obs: Any) -> list[np.ndarray]:
+    if isinstance(obs, np.ndarray):
+        return [obs]
+    return [x for part in (obs.values() if isinstance(obs, dict) else obs) for x in _arrays(part)]
+
+
+def _replaced(obs: Any, rows: Any, values: Iterable[np.ndarray]) -> Any:
+    """A copy of a batch in which `rows` have other `values`, given for each of its arrays."""
+    copy = obs.copy() if isinstance(obs, np.ndarray) else deepcopy(obs)
+    for array, x in zip(_arrays(copy), values, strict=True):
+        array[rows] = x
+    return copy

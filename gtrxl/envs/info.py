@@ -12,15 +12,14 @@ from gtrxl.envs.spaces import SCALAR
 from gtrxl.errors import UsageError
 
 LONGEST = 16  # the most numbers that are logged of one array or list
-UNLOGGED = ...  # stands for what is numeric, but cannot be logged
 
 
 def flatten(info: Mapping[Any, Any], ignored: Container[Any], xp: Any = np) -> dict[str, Any]:
     """`{"a": {"b": [1, 2]}}` gives `a/b/0` and `a/b/1`.
 
-    Text and other objects are left out.
+    What is numeric but cannot be logged maps to None. Text and other objects are left out.
     """
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in info.items():
         if key in ignored:
             continue
@@ -34,46 +33,45 @@ def flatten(info: Mapping[Any, Any], ignored: Container[Any], xp: Any = np) -> d
 def _numbers(name: str, value: Any, xp: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, SCALAR):
         yield name, float(value)
-    elif value is UNLOGGED:
-        yield name, UNLOGGED
     elif isinstance(value, Mapping) or hasattr(value, "_asdict"):
         for key, part in (value if isinstance(value, Mapping) else value._asdict()).items():
             yield from _numbers(f"{name}/{key}", part, xp)
     elif isinstance(value, list | tuple):
         parts = enumerate(value[: LONGEST + 1])
         found = [item for i, part in parts for item in _numbers(f"{name}/{i}", part, xp)]
-        yield from [(name, UNLOGGED)] if found and max(len(found), len(value)) > LONGEST else found
+        yield from [(name, None)] if found and max(len(found), len(value)) > LONGEST else found
     elif isinstance(value, Number) or hasattr(value, "__array__"):
         kind = getattr(getattr(value, "dtype", None), "kind", "f")
         if kind not in "OUSMm":
-            yield from [(name, UNLOGGED)] if kind == "c" else _entries(name, value, xp)
+            yield from [(name, None)] if kind == "c" else _entries(name, value, xp)
 
 
 def _entries(name: str, value: Any, xp: Any) -> list[tuple[str, Any]]:
     if math.prod(getattr(value, "shape", ())) > LONGEST:
-        return [(name, UNLOGGED)]
+        return [(name, None)]
     try:
         array = xp.asarray(value, dtype=float)
     except (TypeError, ValueError, RuntimeError):
-        return [(name, UNLOGGED)]
+        return [(name, None)]
     return [("/".join([name, *map(str, at)]), array[at].copy()) for at in np.ndindex(array.shape)]
 
 
 def loggable(flat: Mapping[str, Any], reported: set[str]) -> dict[str, Any]:
     """Without what cannot be logged. Each such name gets one notice, and then joins `reported`."""
-    if new := sorted({key for key, x in flat.items() if x is UNLOGGED} - reported):
+    if new := sorted({key for key, x in flat.items() if x is None} - reported):
         reported.update(new)
         warnings.warn(
             f"info's {', '.join(map(repr, new))} cannot be logged: only real numbers can, "
             f"and at most {LONGEST} of them in one array or list",
             stacklevel=2,
         )
-    return {key: x for key, x in flat.items() if x is not UNLOGGED}
+    return {key: x for key, x in flat.items() if x is not None}
 
 
-def by_row(info: Any, size: int) -> list[dict[str, Any]]:
+def by_row(info: Any, size: int, skipped: Container[str] = ()) -> list[dict[str, Any]]:
     """A vector environment's info, be it a list or a dict of arrays, as a dict for each row."""
     if isinstance(info, Mapping):
+        info = {key: x for key, x in info.items() if key not in skipped}
         return [_row(info, i, size) if info else {} for i in range(size)]
     if len(info) != size:
         raise UsageError(f"the vector environment has {size} rows, but gave {len(info)} infos")

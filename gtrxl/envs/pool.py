@@ -8,6 +8,8 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from gtrxl.errors import UsageError
 
+BOOKKEEPING = {"env_id", "players", "elapsed_step", "ram"}  # in info, and of no episode
+
 
 def is_pool(env: Any) -> bool:
     return isinstance(env, Pool) or hasattr(type(env), "all_env_ids")
@@ -16,12 +18,6 @@ def is_pool(env: Any) -> bool:
 def is_atari(env: Any) -> bool:
     """If so, its info has the unclipped "reward", and whether the game is "terminated"."""
     return is_pool(env) and {"reward_clip", "episodic_life"} <= env.config.keys()
-
-
-def bookkeeping(env: Any) -> set[str]:
-    """The keys of a pool's info that say nothing of an episode."""
-    atari = {"ram", "reward", "terminated"} if is_atari(env) else set()
-    return {"env_id", "players", "elapsed_step", *atari} if is_pool(env) else set()
 
 
 class Pool(VectorEnv[Any, Any, Any]):

@@ -80,7 +80,8 @@ class BatchCount:
         self.asks = ask_workers or isinstance(env.unwrapped, SyncVectorEnv)
         self.env, self.tap, self.atari = env, None, is_atari(env.unwrapped)
         self.key = next(iter(of_rows(env, "_stats_key")), None)
-        if self.key is None and of_rows(env, "return_rms"):
+        _, scaler, inside = "".join(of_rows(env, "__str__")[:1]).rpartition("<NormalizeReward<")
+        if scaler and "RecordEpisodeStatistics" not in inside:
             raise UsageError(
                 "the rows have NormalizeReward, so their true returns cannot be logged: put "
                 "RecordEpisodeStatistics inside it, or set ppo.normalize_reward in its place"
@@ -88,6 +89,7 @@ class BatchCount:
         kinds = wrappers.vector.RecordEpisodeStatistics, wrappers.vector.NormalizeReward
         found: list[Any] = [x for x in layers(env) if isinstance(x, kinds)]
         self.keys = {RECORDED, self.key, *(vars(x).get("_stats_key") for x in found)}
+        self.keys |= {"reward", "terminated"} if self.atari else set()
         if found:
             inner = found[-1].env
             self.tap = found[-1].env = inner if isinstance(inner, _Tap) else _Tap(inner)

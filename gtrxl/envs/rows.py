@@ -12,7 +12,7 @@ from gtrxl.envs import masks, spaces
 from gtrxl.envs.foreign import checked_reset, checked_step
 from gtrxl.envs.meta import GymEpisodes
 from gtrxl.envs.recorded import RECORDED, RowCount, recorders
-from gtrxl.envs.sandbox import draw_from, without_entropy
+from gtrxl.envs.sandbox import draw_from
 from gtrxl.envs.spec import Spec
 from gtrxl.errors import UsageError
 
@@ -23,7 +23,7 @@ Step = tuple[Any, float, bool, bool, dict[str, Any]]  # as under gymnasium's sam
 
 
 class Rows:
-    """Takes over the global generators, so call it in a `Sandbox` or a process of its own."""
+    """Takes over the global generators, so call it in a `Sandbox`."""
 
     def __init__(self, env: Any, spec: Spec):
         self.env, self.mask_keys = env, masks.candidates(spec.mask_key)
@@ -47,9 +47,11 @@ class Rows:
 
     def _copied(self, obs: Any, info: Mapping[str, Any]) -> Seen:
         """Safe from a buffer that is used again. Of `info`, only the numbers and the mask."""
-        kept = infos.flatten(info, self.ignored)
-        kept |= {key: deepcopy(info[key]) for key in self.mask_keys if key in info}
-        return obs.copy() if type(obs) is np.ndarray else deepcopy(obs), kept
+        obs = obs.copy() if type(obs) is np.ndarray else deepcopy(obs)
+        if not info:
+            return obs, {}
+        mask = {key: deepcopy(info[key]) for key in self.mask_keys if key in info}
+        return obs, infos.flatten(info, self.ignored) | mask
 
 
 class Single(Rows):
@@ -68,17 +70,17 @@ class Single(Rows):
 
     def _step(self, actions: Sequence[Any]) -> list[Step]:
         obs, reward, terminated, truncated, info = checked_step(self.env, actions[0])
-        reward, ends = _scalars(reward, terminated, truncated)
-        if self.asks and not any(ends):
+        reward, terminated, truncated = _scalars(reward, terminated, truncated)
+        ended = terminated or truncated
+        if self.asks and not ended:
             info = masks.with_method(self.env, info)
         seen = last = self._copied(obs, info)
-        before = self.count.running() if self.count and any(ends) else None
-        if any(ends):
-            with without_entropy():
-                seen = _after(last, self._reset()[0])
+        before = self.count.running() if self.count and ended else None
+        if ended:
+            seen = _after(last, self._reset()[0])
         if self.count:
-            last[1][RECORDED] = self.count.read(any(ends), before)
-        return [(seen[0], reward, *ends, seen[1])]
+            last[1][RECORDED] = self.count.read(ended, before)
+        return [(seen[0], reward, terminated, truncated, seen[1])]
 
 
 class Game(Rows):
@@ -89,24 +91,21 @@ class Game(Rows):
 
     def _reset(self, **seed: int) -> list[Seen]:
         obs, info = checked_reset(self.env, **seed)
-        self.playing = set(self.env.agents)
-        anyone = self._copied(obs[first_agent(self.env)], {})[0]  # for a waiting row to show
+        anyone = by_agent(obs).get(first_agent(self.env))  # for a waiting row to show
         self.shown = dict.fromkeys(self.env.possible_agents, anyone)
-        return [self._seen(agent, obs, info) for agent in self.shown]
+        return self._seen(obs, info, set(self.env.agents))
 
     def _step(self, actions: Sequence[Any]) -> list[Step]:
         chosen = {k: x for k, x in zip(self.shown, actions, strict=True) if k in self.env.agents}
         obs, *results, info = checked_step(self.env, chosen)
-        results = [by_agent("step", result) for result in results]
-        played = self.playing
-        self.playing = {k for k in self.env.agents if not any(x.get(k) for x in results[1:])}
-        last = following = [self._seen(agent, obs, info) for agent in self.shown]
-        if over := not self.playing:
-            with without_entropy():
-                following = self._reset()
+        results, played = [by_agent(result) for result in results], self.playing
+        playing = {k for k in self.env.agents if not any(ends.get(k) for ends in results[1:])}
+        last = following = self._seen(by_agent(obs), info, playing)
+        if over := not playing:
+            following = self._reset()
         steps: list[Step] = []
         for agent, final, seen in zip(self.shown, last, following, strict=True):
-            reward, (terminated, truncated) = _scalars(*(x.get(agent, 0) for x in results))
+            reward, terminated, truncated = _scalars(*(x.get(agent, 0) for x in results))
             if agent not in played:
                 reward, terminated, truncated = 0.0, False, over
             elif final[1][WAITING]:  # one that left without a word has terminated
@@ -114,16 +113,17 @@ class Game(Rows):
             steps.append((seen[0], reward, terminated, truncated, seen[1]))
         return steps
 
-    def _seen(self, agent: Any, obs: Any, info: Any) -> Seen:
-        if strangers := self.playing - (self.shown.keys() & by_agent("observation", obs).keys()):
+    def _seen(self, obs: Mapping[Any, Any], info: Any, playing: set[Any]) -> list[Seen]:
+        if strangers := playing - (self.shown.keys() & obs.keys()):
             raise UsageError(
                 f"the game's agents {strangers} are in play, so each must be in possible_agents "
                 "and get an observation"
             )
-        self.shown[agent], kept = self._copied(
-            obs.get(agent, self.shown[agent]), info.get(agent) or {}
-        )
-        return self.shown[agent], kept | {WAITING: agent not in self.playing}
+        self.playing, seen = playing, []
+        for agent, before in self.shown.items():
+            self.shown[agent], kept = self._copied(obs.get(agent, before), info.get(agent) or {})
+            seen.append((self.shown[agent], kept | {WAITING: agent not in playing}))
+        return seen
 
 
 def first_agent(game: Any) -> Any:
@@ -132,15 +132,18 @@ def first_agent(game: Any) -> Any:
     return game.agents[0]
 
 
-def by_agent(name: str, values: Any) -> Mapping[Any, Any]:
+def by_agent(values: Any) -> Mapping[Any, Any]:
     if not isinstance(values, Mapping):
-        raise UsageError(f"the game's {name} gave {values!r:.80}, expected a dict by agent")
+        raise UsageError(f"the game gave {values!r:.80}, expected a dict by agent")
     return values
 
 
-def _scalars(reward: Any, terminated: Any, truncated: Any) -> tuple[float, tuple[bool, bool]]:
-    ends = bool(spaces.one("terminated", terminated)), bool(spaces.one("truncated", truncated))
-    return float(spaces.one("the reward", reward)), ends
+def _scalars(reward: Any, terminated: Any, truncated: Any) -> tuple[float, bool, bool]:
+    if not (type(reward) is float and type(terminated) is type(truncated) is bool):
+        reward = float(spaces.one("the reward", reward))
+        terminated = bool(spaces.one("terminated", terminated))
+        truncated = bool(spaces.one("truncated", truncated))
+    return reward, terminated, truncated
 
 
 def _after(last: Seen, first: Seen) -> Seen:

@@ -19,6 +19,7 @@ import psutil
 from gtrxl.config.names import SAFE_PATH, starting_python
 from gtrxl.envs.lease import GRACE, Lease
 from gtrxl.envs.rows import Rows
+from gtrxl.envs.sandbox import Sandbox
 from gtrxl.errors import UsageError
 
 PATIENCE = 60  # seconds of silence, after which a worker is named in a notice
@@ -137,7 +138,7 @@ def _serve(pipe: Connection, changed_path: bool) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the trainer's to handle
     threading.Thread(target=_outlive_no_parent, daemon=True).start()
     lease, rows, answer = None, None, None
-    with suppress(EOFError, OSError):  # the trainer hung up
+    with Sandbox(0), suppress(EOFError, OSError):  # until the trainer hangs up
         while True:
             pipe.send(answer)
             method, argument = pipe.recv()

@@ -11,9 +11,9 @@ from gymnasium.spaces import Box
 
 from gtrxl.envs import JaxEnv, Spec, TimeStep, masks, spaces
 from gtrxl.envs.factory import EnvLike, open_env
-from gtrxl.envs.foreign import checked_reset, checked_step
+from gtrxl.envs.foreign import checked_reset, checked_step, is_game
 from gtrxl.envs.jax_env import checked
-from gtrxl.envs.sandbox import Sandbox, without_entropy
+from gtrxl.envs.sandbox import Sandbox
 from gtrxl.envs.spec import raise_faults
 from gtrxl.errors import UsageError
 
@@ -47,13 +47,13 @@ def check_env(
         with _law("interface", "at the first reset"):
             factory = open_env(source, env_kwargs or {}, action_mask_key)
         stack.enter_context(closing(factory))
-        if factory.batched or factory.agents > 1:
-            raise UsageError("check_env takes a single environment, not a vector of them or a game")
         if factory.jax_env is None:
             single = stack.enter_context(closing(factory.lease())).env
+            if factory.batched or is_game(single):
+                raise UsageError("check_env takes a single environment, not a vector or a game")
         plays = []
         for attempt in range(2):
-            with Sandbox(attempt), without_entropy():
+            with Sandbox(attempt):
                 player = _Jax(factory.jax_env) if factory.jax_env else _Gymnasium(single)
                 plays.append(list(_play(player, factory.spec, num_steps, seed)))
     for (where, first), (_, second) in zip(*plays, strict=False):

@@ -7,11 +7,19 @@ from dataclasses import replace
 import gymnasium
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Discrete
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
-from gymnasium.wrappers import RecordEpisodeStatistics, TransformReward
+from gymnasium.spaces import Box, Dict, Discrete, Text
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.wrappers import (
+    NormalizeObservation,
+    NormalizeReward,
+    RecordEpisodeStatistics,
+    TimeLimit,
+    TransformReward,
+)
+from gymnasium.wrappers import vector as vector_wrappers
 
 from gtrxl import UsageError
+from gtrxl.envs import encode_text
 from gtrxl.envs.factory import open_env
 from tests.envs.playing import column, play
 from tests.helpers import Counter
@@ -121,3 +129,174 @@ def test_what_cannot_be_honoured_is_refused():
         open_env(env, {}, None, episodes_per_task=2)
     with closing(factory.vector(2)), pytest.raises(UsageError, match="in use"):
         factory.vector(2)
+
+
+def uneven_rows(mode):
+    """Its rows end after 2 and after 3 steps, with returns of 3 and 6."""
+    return SyncVectorEnv([lambda: TimeLimit(Counter(), 2), Counter], autoreset_mode=mode)
+
+
+def episodes(env, num_steps=8):
+    """Each row's returns and lengths, as the environment records them."""
+    records = [transition.recorded for _, transition in play(open_env(env, {}, None), num_steps)]
+    return [{(x.total[i], x.length[i]) for x in records if x.ended[i]} for i in range(2)]
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.parametrize("name", ["RecordEpisodeStatistics", "NormalizeReward"])
+def test_returns_are_counted_inside_a_vector_wrapper(name, mode):
+    env = getattr(vector_wrappers, name)(uneven_rows(mode))
+    env = vector_wrappers.TransformReward(env, lambda reward: reward / 100 - 1)
+    for _ in range(2):
+        assert episodes(env) == [{(3, 2)}, {(6, 3)}]
+    unfinished = play(open_env(env, {}, None), 2)[-1][1].recorded
+    assert [part[1] for part in unfinished] == [False, 3, 2]
+
+
+def test_rows_that_normalise_rewards_give_their_true_returns_or_are_refused():
+    rows = [lambda: RecordEpisodeStatistics(NormalizeReward(Counter()))] * 2
+    assert episodes(SyncVectorEnv(rows)) == [{(6, 3)}] * 2
+    with pytest.raises(UsageError, match="put RecordEpisodeStatistics inside it"):
+        episodes(VectorWrapper(SyncVectorEnv(rows)))
+    rows = [lambda: NormalizeReward(RecordEpisodeStatistics(Counter()))] * 2
+    assert episodes(VectorWrapper(SyncVectorEnv(rows))) == [{(6, 3)}] * 2
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        lambda normalised: TimeLimit(normalised(NormalizeObservation, Counter()), 9),
+        lambda normalised: SyncVectorEnv([lambda: normalised(NormalizeObservation, Counter())] * 2),
+        lambda normalised: VectorWrapper(
+            normalised(vector_wrappers.NormalizeObservation, SyncVectorEnv([Counter] * 2))
+        ),
+    ],
+)
+def test_only_fixed_statistics_may_normalise_observations(place):
+    def fixed(kind, env):
+        env = kind(env)
+        env.update_running_mean, env.obs_rms.var = False, env.obs_rms.var * 4
+        return env
+
+    with pytest.raises(UsageError, match=r"NormalizeObservation .* inputs\.normalize_obs"):
+        open_env(lambda: place(lambda kind, env: kind(env)), {}, None)
+    steps = play(open_env(lambda: place(fixed), {}, None), 3)
+    assert column(steps, "next_obs")[0, :, 0] == pytest.approx([0.5, 1, 1.5])
+
+
+def test_a_wrappers_reward_for_a_step_that_only_resets_is_dropped():
+    env = vector_wrappers.TransformReward(SyncVectorEnv([Counter] * 2), lambda reward: reward - 5)
+    assert column(play(open_env(env, {}, None), 5), "reward")[0].tolist() == [-4, -3, -2, 0, -4]
+
+
+class Handmade(VectorEnv):
+    """Counts to 3, and resets within that step. `report(final_obs)` is the info there."""
+
+    single_observation_space, single_action_space = Counter.observation_space, Discrete(2)
+    num_envs = 2
+
+    def __init__(self, mode, report, truncates=False):
+        self.metadata = {"autoreset_mode": mode} if mode else {}
+        self.report, self.truncates = report, truncates
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return np.zeros((2, 1)), {}
+
+    def step(self, actions):
+        self.t += 1
+        obs, over = np.full((2, 1), self.t), np.full(2, self.t == 3)
+        ends = over & (not self.truncates), over & self.truncates
+        if over.all():
+            return self.reset()[0], over, *ends, self.report(obs)
+        return obs, over, *ends, {}
+
+
+@pytest.mark.parametrize("mode", [None, AutoresetMode.SAME_STEP])
+@pytest.mark.parametrize(
+    "report",
+    [
+        lambda obs: {"final_obs": obs, "won": np.ones(2)},
+        lambda obs: {"final_obs": obs, "final_info": {"won": np.ones(2)}, "level": np.ones(2)},
+        lambda obs: [{"terminal_observation": row, "won": 1} for row in obs],
+    ],
+)
+def test_a_final_observation_shows_a_reset_within_the_step(report, mode):
+    steps = play(open_env(Handmade(mode, report, truncates=True), {}, None), 6)
+    assert column(steps, "next_obs")[1, :, 0].tolist() == [1, 2, 3] * 2
+    assert [list(transition.info) for _, transition in steps] == [[], [], ["won"]] * 2
+    assert mode or not column(steps, "idle").any()
+
+
+def test_the_info_of_a_reset_is_not_the_last_episodes():
+    class Levels(Counter):
+        def reset(self, **options):
+            return super().reset(**options)[0], {"level": self.steps}
+
+        def step(self, action):
+            return *super().step(action)[:4], {}
+
+    for mode in AutoresetMode:
+        env = VectorWrapper(SyncVectorEnv([Levels] * 2, autoreset_mode=mode))
+        assert not any(transition.info for _, transition in play(open_env(env, {}, None), 4))
+
+
+@pytest.mark.parametrize(
+    ("mode", "report"),
+    [
+        (None, lambda _: {}),
+        ("sometimes", lambda _: {}),
+        (AutoresetMode.NEXT_STEP, lambda obs: {"final_obs": obs}),
+    ],
+)
+def test_a_mode_that_is_unknown_or_untrue_is_refused(mode, report):
+    with pytest.raises(UsageError, match="autoreset_mode"):
+        play(open_env(Handmade(mode, report), {}, None), 4)
+
+
+def test_only_a_bootstrap_needs_the_final_observation():
+    def steps(truncates, **use):
+        env = Handmade(AutoresetMode.SAME_STEP, lambda _: {}, truncates)
+        return play(replace(open_env(env, {}, None), **use), 4)
+
+    for played in steps(False), steps(True, use="training"), steps(True, use="evaluation"):
+        assert column(played, "next_obs")[0, :, 0].tolist() == [1, 2, 2, 1]
+    with pytest.raises(UsageError, match=r"final_obs .* env\.bootstrap_truncated"):
+        steps(True)
+
+
+def test_a_vector_environment_without_a_rows_spaces_is_told_so():
+    class Bare(VectorEnv):
+        observation_space, action_space, num_envs = Discrete(2), Discrete(2), 2
+
+    with pytest.raises(UsageError, match="has no single_observation_space"):
+        open_env(Bare, {}, None)
+
+
+def speaking():
+    class Speaking(gymnasium.Env):
+        observation_space, action_space = Dict(said=Text(5)), Discrete(2)
+
+        def reset(self, *, seed=None, options=None):
+            return {"said": "hello"}, {}
+
+        def step(self, action):
+            return {"said": "bye"}, 0, False, True, {}
+
+    return Speaking
+
+
+@pytest.mark.parametrize("mode", [None, AutoresetMode.SAME_STEP, AutoresetMode.DISABLED])
+def test_text_arrives(mode):
+    env = (
+        VectorWrapper(SyncVectorEnv([speaking()] * 2, autoreset_mode=mode)) if mode else speaking()
+    )
+    seen, transition = play(open_env(env, {}, None), 1)[0]
+    np.testing.assert_array_equal(seen.obs["said"], [encode_text("hello", 128)] * 2)
+    np.testing.assert_array_equal(transition.next_obs["said"], [encode_text("bye", 128)] * 2)
+
+
+def test_text_in_shared_memory_is_refused():
+    env = AsyncVectorEnv([speaking()], context="spawn")
+    with closing(env), pytest.raises(UsageError, match="shared_memory=False"):
+        open_env(env, {}, None)

@@ -248,6 +248,16 @@ def test_only_a_space_that_would_be_misread_is_refused(part, mine, theirs, accep
         spec_of(**{part: mine}).require(spec_of(**{part: theirs}))
 
 
+def test_a_jax_environments_mask_method_is_refused_unless_masks_are_off():
+    class Masked(JaxCounter):
+        def action_masks(self, state):
+            return jnp.array([True, False])
+
+    with pytest.raises(UsageError, match="method action_masks: put the mask under 'action_mask'"):
+        open_env(Masked(), {}, "action_mask")
+    assert open_env(Masked(), {}, None).spec.mask_in is None
+
+
 class FourValues(Counter):
     def step(self, action):
         return np.zeros(1), 0.0, False, {}

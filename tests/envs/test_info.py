@@ -57,7 +57,8 @@ def test_a_value_lasts_until_its_episode_ends():
             return *result, {"seen": self.buffer} if self.steps == 1 else {}
 
     steps = play(open_env(Once, {}, None), 6)
-    assert steps[2][1].info["seen/0"].tolist() == [1, 1]  # and not what the buffer later held
+    for _, transition in steps[:3]:
+        assert transition.info["seen/0"].tolist() == [1, 1]  # and not what the buffer later held
     assert steps[5][1].info == {}
 
 
@@ -87,6 +88,13 @@ def test_recorded_episodes_pass_the_wrappers_outside(wrap, expected):
     records = enumerate(transition.recorded for _, transition in steps)
     assert {t: (x.total[1], x.length[1]) for t, x in records if x.ended[1]} == expected
     assert not any("episode/r" in transition.info for _, transition in steps)
+
+
+def test_an_unfinished_episode_has_its_unscaled_return_so_far():
+    steps = play(open_env(lambda: TimeLimit(NormalizeReward(Counter()), 9), {}, None), 4)
+    records = [[part[1] for part in transition.recorded] for _, transition in steps]
+    assert records == [[False, 1, 1], [False, 3, 2], [True, 6, 3], [False, 1, 1]]
+    assert set(steps[2][1].info) == {"success", "pid"}
 
 
 def test_nothing_is_recorded_without_the_wrapper():

@@ -1,5 +1,8 @@
 """`episodes_per_task` makes one episode of several, on the same task."""
 
+import random
+from types import SimpleNamespace
+
 import gymnasium
 import jax
 import jax.numpy as jnp
@@ -62,6 +65,47 @@ def test_the_task_and_the_return_go_on(env):
     assert factory.scores(means) == pytest.approx(
         {f"return_episode_{i}": 2 * tasks[1, 0] for i in (1, 2, 3)}
     )
+
+
+def seeded_once(env, seed):
+    return vars(env).setdefault("own", np.random.default_rng(0))
+
+
+@pytest.mark.parametrize(
+    "generator",
+    [
+        lambda env, seed: env.np_random,
+        lambda env, seed: np.random,
+        lambda env, seed: random,
+        lambda env, seed: np.random.default_rng(seed),
+        lambda env, seed: np.random.RandomState(seed),
+        lambda env, seed: random.Random(seed),
+        seeded_once,
+    ],
+)
+def test_a_task_is_the_same_and_its_noise_is_fresh(generator):
+    class Noisy(Drawn):
+        def __init__(self):
+            seeded_once(self, None)
+
+        def reset(self, *, seed=None, options=None):
+            gymnasium.Env.reset(self, seed=seed)
+            self.simulator = SimpleNamespace(parts=[generator(self, seed)])
+            self.x = self.simulator.parts[0].random()
+            return self.x, {}
+
+        def step(self, action):
+            return self.x, self.simulator.parts[0].random(), True, False, {}
+
+    def wrapped():
+        return gymnasium.wrappers.TimeLimit(Noisy(), 9)
+
+    steps, again = (play(open_env(wrapped, {}, None, episodes_per_task=4), 8) for _ in range(2))
+    tasks = np.stack([x.next_obs["observation"] for _, x in steps], 1).reshape(4, 4)
+    assert (tasks == tasks[:, :1]).all()
+    assert len(np.unique(tasks)) == 4
+    assert len(np.unique(column(steps, "reward"))) == 16
+    np.testing.assert_array_equal(column(steps, "reward"), column(again, "reward"))
 
 
 def test_an_environment_that_knows_its_tasks_draws_new_starts():

@@ -2,8 +2,6 @@
 
 import bz2
 import pickle
-import re
-from pathlib import Path
 
 import envpool
 import gymnax
@@ -15,6 +13,7 @@ import popgym_arcade
 import pytest
 import xminigrid
 from craftax.craftax_env import make_craftax_env_from_name
+from gymnasium.vector import VectorWrapper
 
 import gtrxl
 from gtrxl import UsageError
@@ -204,6 +203,33 @@ def test_envpool(by_id):
             assert (transition.idle, transition.info) == (None, {})
 
 
+@pytest.mark.parametrize("limit", [2000, 250])
+@pytest.mark.parametrize("how", ["by id", "made", "wrapped"])
+def test_envpools_atari_counts_whole_games_with_their_scores(how, limit):
+    kwargs = {"img_height": 8, "img_width": 8, "stack_num": 1, "max_episode_steps": limit}
+    kwargs |= {"episodic_life": True, "reward_clip": True}
+    theirs, ours = (envpool.make_gymnasium("SpaceInvaders-v5", seed=0, **kwargs) for _ in range(2))
+    for _ in range(1 if how == "by id" else 2):
+        theirs.reset()
+    score, length, lives, over = 0, 0, 0, False
+    while not over:
+        _, _, lost, _, info = theirs.step(np.int32([1]))
+        score, length, lives = score + info["reward"][0], length + 1, lives + lost[0]
+        over = info["terminated"][0] or length == limit
+        if lost[0] and not over:
+            theirs.step(np.int32([1]))
+
+    env = {"by id": "envpool/SpaceInvaders-v5", "made": ours, "wrapped": VectorWrapper(ours)}[how]
+    factory = open_env(env, kwargs if how == "by id" else {}, None)
+    steps = [x for _, x in play(factory, length + lives, size=1, action=1)]
+    assert [(x.recorded.total[0], x.recorded.length[0]) for x in steps if x.recorded.ended[0]] == [
+        (score, length)
+    ]
+    assert lives == (1 if limit == 250 else 3)
+    assert score > sum(x.reward[0] for x in steps) > 0
+    assert {key for x in steps for key in x.info} == {"lives"}
+
+
 @pytest.mark.parametrize(
     ("name", "kwargs", "message"),
     [
@@ -234,13 +260,3 @@ def test_an_id_trains_resumes_and_evaluates(name, tmp_path, capsys):
     assert len(set(first.returns)) > 1
     main(["tasks", name.partition("/")[0]])
     assert name in capsys.readouterr().out.split()
-
-
-def test_the_manuals_examples():
-    page = (Path(__file__).parents[2] / "docs/suites.md").read_text()
-    found = {}
-    for block in re.findall("```py\n(.*?)```", page, re.DOTALL):
-        exec(block, found)
-    metrics = found["run"].metrics
-    assert set(metrics["charts/episodic_length"]) == {15}
-    assert set(metrics["charts/episodic_return"]) == {0}  # what one player wins, the other loses

@@ -5,12 +5,13 @@ import jax
 import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
+from gymnasium.wrappers import NormalizeReward
 
 import gtrxl
 from gtrxl import UsageError
 from gtrxl.agents.rollout import Rollout, without_info
 from gtrxl.cli import main
-from tests.helpers import Counter, assert_same, tiny, train
+from tests.helpers import Counter, assert_same, tiny, train, untrained
 
 PLAIN = {"core.kind": "none", "total_timesteps": 96}
 
@@ -49,6 +50,14 @@ def test_a_vector_environment_trains_and_evaluates_as_its_rows_do():
     assert_same(batched.metrics["eval/episodic_return"], single.metrics["eval/episodic_return"])
     with pytest.raises(UsageError, match=r"has 4 rows, but rollout\.num_envs asks for 2"):
         train(PLAIN | {"rollout.num_envs": 2}, env=vector())
+
+
+def test_an_episode_that_is_cut_off_counts_with_its_true_return_so_far():
+    agent = untrained(PLAIN, Counter())
+    with pytest.warns(UserWarning, match="2 of 2 episodes were cut off at 2 steps"):
+        result = gtrxl.evaluate(agent, lambda: NormalizeReward(Counter()), 2, max_steps=2)
+    assert (result.returns.tolist(), result.lengths.tolist(), result.cut_off) == ([3, 3], [2, 2], 2)
+    assert repr(result).endswith("of which 2 were cut off")
 
 
 def test_each_episode_of_a_task_has_its_return():
