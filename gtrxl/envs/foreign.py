@@ -100,7 +100,8 @@ def without_running_statistics(env: Any) -> Iterator[None]:
     """Refuses a NormalizeObservation, at any depth, whose statistics move within."""
 
     def counts() -> list[Any]:
-        own = [x.obs_rms for x in layers(env) if "obs_rms" in vars(x)]
+        rows = env.unwrapped.envs if isinstance(env.unwrapped, SyncVectorEnv) else ()
+        own = [x.obs_rms for each in (env, *rows) for x in layers(each) if "obs_rms" in vars(x)]
         return [getattr(x, "count", 0) for x in (*own, *of_rows(env, "obs_rms"))]
 
     before = counts()
