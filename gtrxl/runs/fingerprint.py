@@ -34,7 +34,11 @@ def fingerprint(part: Any) -> str:
             return repr(x)
         if id(x) not in seen and depth < 200:
             seen[id(x)] = x, "itself"
-            words = [visit(each, depth + 1) for each in _contents(x)]
+            try:
+                contents = _contents(x)
+            except Exception:  # such as an open file, or a simulator's handle
+                contents = [type(x)]
+            words = [visit(each, depth + 1) for each in contents]
             text = repr(sorted(words) if isinstance(x, Set | Mapping) else words)
             seen[id(x)] = x, hashlib.sha256(text.encode()).hexdigest()[:12]
         return seen[id(x)][1] if id(x) in seen else "too deep"
@@ -72,10 +76,7 @@ def _contents(x: Any) -> list[Any]:
         return [x.__bases__, own]
     if dataclasses.is_dataclass(x):
         return [type(x), {f.name: getattr(x, f.name, None) for f in dataclasses.fields(x)}]
-    try:
-        return _state(x)
-    except Exception:  # such as an open file, or a simulator's handle
-        return [type(x)]
+    return _state(x)
 
 
 def _state(x: Any) -> list[Any]:

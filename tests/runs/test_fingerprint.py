@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 from functools import cached_property, partial
 from types import SimpleNamespace
 
@@ -52,6 +53,7 @@ def parts(n):
         Maze(np.arange(5000) == 2000 + n),
         Maze({"north", "south", str(n)}),
         Maze(n).copy,
+        Maze([threading.Lock(), jax.random.key(n)]),
         TMaze(length=5 + n),
         Head(n),
         optax.sgd(0.1 * n),
