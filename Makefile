@@ -25,10 +25,12 @@ define TRY
 cp tests/formats/study_v1/study.toml $$dir; cd $$dir; unset PYTHONPATH; \
 gtrxl="venv/bin/gtrxl --no-compile-cache"; \
 $$gtrxl train CartPole-v1 --total-timesteps 2048 --eval.every 1 --run-dir plain; \
-$$gtrxl train popgym-RepeatPreviousEasy-v0 --preset general --total-timesteps 2048 --run-dir general; \
-$$gtrxl resume general --total-timesteps 8192; \
+$$gtrxl train popgym-RepeatPreviousEasy-v0 --preset general --total-timesteps 5120 --run-dir general; \
+$$gtrxl resume general --total-timesteps 10240; \
 $$gtrxl evaluate general --num-episodes 4; \
 $$gtrxl plot plain general; \
+venv/bin/python -c 'import gtrxl; agent = gtrxl.load("general").agent; print(agent.predict(1)[0]); \
+gtrxl.viz.plot_attention_by_lag(agent.trace(agent.config.env.id)).savefig("attention.png")'; \
 $$gtrxl sweep study.toml --out study --workers 1; \
 $$gtrxl report study
 endef
