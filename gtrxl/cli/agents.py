@@ -2,17 +2,15 @@
 
 import argparse
 import json
-import warnings
 from pathlib import Path
 from typing import Any
 
 import gtrxl
 from gtrxl.cli import flags
 from gtrxl.cli.runs import add_run_flags, command_parser
-from gtrxl.config.files import flatten
 from gtrxl.config.names import forbidding
+from gtrxl.config.schema import Config
 from gtrxl.errors import UsageError
-from gtrxl.storage import folder
 
 MEMORY_LENGTH = "core.memory_length"
 SETTINGS = """settings:
@@ -41,26 +39,18 @@ def evaluate_command(argv: list[str]) -> int:
                 f"{MEMORY_LENGTH}. --help lists its flags"
             )
     args = parser.parse_args(words)
-    config, checkpoint, _ = folder.read_run(args.run_dir, args.checkpoint)
-    is_named = config.env.id is not None and not (checkpoint and "env" in checkpoint.own_parts)
-    if args.env is None and not is_named:
+    wanted, agent = Config.from_dict(settings), _load(args)
+    env = args.env or ("env" not in agent._own_parts and agent.config.env.id)
+    if not env:
         raise UsageError("this run was trained with its own env=; name one with --env")
-    env: Any = args.env or config.env.id
-    from gtrxl.agents.agent import is_training_env
-
-    same = is_training_env(config, checkpoint.own_parts if checkpoint else {}, env)
-    if not same and not is_named and config.env.kwargs:
-        warnings.warn(f"{env} does not get the run's env.kwargs, {config.env.kwargs}", stacklevel=1)
-    wanted = (config if same else config.updated({"env.kwargs": {}})).updated(flatten(settings))
-    agent = _load(args)
-    with forbidding({} if args.env or args.allow_import else config.imports()):
+    with forbidding({} if args.env or args.allow_import else agent.config.imports()):
         result = gtrxl.evaluate(
             agent,
             env,
             args.num_episodes,
             args.seed,
             args.deterministic,
-            env_kwargs=wanted.env.kwargs,
+            env_kwargs=wanted.env.kwargs if settings.keys() - {MEMORY_LENGTH} else None,
             memory_length=wanted.core.memory_length if MEMORY_LENGTH in settings else None,
             video=args.video,
         )
@@ -83,7 +73,6 @@ def _parser(name: str, about: str, **options: Any) -> argparse.ArgumentParser:
     add_run_flags(parser)
     parser.add_argument(
         "--checkpoint",
-        type=lambda word: int(word) if word.isdecimal() else word,
         default="last",
         metavar="WHICH",
         help="last (the default), best, or an update's number",

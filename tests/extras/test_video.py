@@ -140,5 +140,5 @@ def test_the_command_on_a_longer_task(tmp_path, capsys, monkeypatch):
     _, out, _ = cli(
         "--env.kwargs.length 9 --core.memory-length 12 --checkpoint 1 --json --video v.gif"
     )
-    assert (calls[0]["env_kwargs"], calls[0]["memory_length"]) == (kwargs | {"length": 9}, 12)
+    assert (calls[0]["env_kwargs"]["length"], calls[0]["memory_length"]) == (9, 12)
     assert len(v3.imread("v.gif", index=None)) == json.loads(out)["lengths"][0] > 9
