@@ -3,37 +3,41 @@
 import argparse
 import shlex
 from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
-from gtrxl.study import Results, Study, Trial, jobs, report, sweep, tune
-from gtrxl.study.curves import RETURN
-from gtrxl.study.files import StudyFile
+from gtrxl.storage.metrics import RETURN
+from gtrxl.study import Results, Trial, jobs, report, store, sweep, tune
+from gtrxl.study.defaults import Defaults
+from gtrxl.study.files import Source, StudyFile
 from gtrxl.study.scheduling import distinct
+from gtrxl.study.spec import plan
 from gtrxl.study.tuning import plan_searches
 
 
 def sweep_command(argv: list[str]) -> int:
-    args = _parse("sweep", "Run a study's trials.", argv)
-    study = Study.from_file(args.study)
+    args = _parse("sweep", "Run the trials of a study, such as an ablation.", argv)
     if args.dry_run:
+        study = plan(args.study, _defaults(args))
         _check(study.trials)
         print(f"{study._table().text()}\n\n{study!r}")
         return 0
-    where = {"workers": args.workers, "scheduler": args.scheduler}
-    return _conclude(sweep(study, args.out, vmap_seeds=args.vmap_seeds, **where), args)
+    results = sweep(args.study, args.out, vmap_seeds=args.vmap_seeds, **_options(args))
+    return _conclude(results, args)
 
 
 def tune_command(argv: list[str]) -> int:
-    args = _parse(
-        "tune", "Tune each variant of a study, and sweep the winners on fresh seeds.", argv
-    )
+    about = "Tune each variant's hyperparameters, and sweep the winners on fresh seeds."
+    args = _parse("tune", about, argv)
     if args.dry_run:
-        searches = plan_searches(StudyFile.read(args.study))
-        _check(trial for search in searches for trial in search.probes)
+        source = replace(Source.of(args.study), defaults=_defaults(args))
+        searches = plan_searches(StudyFile(source))
+        _check([t for search in searches for t in (*search.probes, *search.combinations())])
         for search in searches:
-            keys = ", ".join(r.key for r in search.ranges)
-            print(f"{search.name}: {search.options.samples} samples of {keys}")
+            print(f"{search.name}: {search.budget} samples of {', '.join(search.ranges)}")
         return 0
-    tuning = tune(args.study, args.out, workers=args.workers, scheduler=args.scheduler)
+    tuning = tune(args.study, args.out, **_options(args))
     failed = [row for row in tuning.samples if row["status"] == "failed"]
     for row in failed:
         print(f"failed: sample {row['sample']} of {row['variant']}: {row['error']}")
@@ -77,11 +81,24 @@ def _parse(command: str, about: str, argv: list[str]) -> argparse.Namespace:
             action=argparse.BooleanOptionalAction,
             help="train a config's seeds as one program; by default, on an accelerator",
         )
+    parser.add_argument(
+        "--accept-changes",
+        action="store_true",
+        help="let new trials join those from before a change to your code or to init_from",
+    )
     parser.add_argument("--dry-run", action="store_true", help="check it, and list what would run")
     args = parser.parse_args(argv)
     if not (args.out or args.dry_run):
         parser.error("--out is required, unless with --dry-run")
     return args
+
+
+def _options(args: argparse.Namespace) -> dict[str, Any]:
+    return {key: getattr(args, key) for key in ("workers", "scheduler", "accept_changes")}
+
+
+def _defaults(args: argparse.Namespace) -> Defaults:
+    return store.read_defaults(Path(args.out).expanduser()) if args.out else Defaults.today()
 
 
 def _check(trials: Iterable[Trial]) -> None:

@@ -1,4 +1,4 @@
-"""Ablations: describe a study, tune or sweep it, and report it. Importing this loads no JAX."""
+"""Ablations and hyperparameter searches: describe a study, tune or sweep it, and report it."""
 
 from gtrxl.study.reporting.writing import Report, report
 from gtrxl.study.results import Results, load_results

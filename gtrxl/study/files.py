@@ -1,82 +1,200 @@
 """A study file: its sections, the files that it includes, and how its settings are layered."""
 
+import copy
 import os
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from gtrxl.config.files import check_extent, flatten, merge, read_file
-from gtrxl.config.presets import expand
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    StrictBool,
+    ValidationInfo,
+    model_validator,
+)
+
+from gtrxl.config.files import check_extent, flatten, read_file
 from gtrxl.config.schema import Config
 from gtrxl.errors import UsageError
 from gtrxl.storage.files import PathLike
-from gtrxl.study.widths import WIDTH, Widths
-
-MAX_TRIALS = 10_000
-TOO_MANY = f"the study has more than the limit of {MAX_TRIALS:,} trials: split it, or thin it"
-SECTIONS = ("include", "seeds", "base", "tasks", "grid", "variants", "random", "tune")
-
-Settings = dict[str, Any]  # by dotted key
-Chain = tuple[Path, ...]  # the files being read, each included by the one before
+from gtrxl.study.curves import Measure
+from gtrxl.study.defaults import Defaults
+from gtrxl.study.schema import (
+    Count,
+    Model,
+    Name,
+    RandomSearch,
+    Ranges,
+    Seeds,
+    Settings,
+    Size,
+    Values,
+    dotted,
+    validated,
+)
+from gtrxl.study.widths import WIDTH
 
 
 @dataclass(frozen=True)
-class Variant:
-    included: Settings = field(default_factory=dict)
-    settings: Settings = field(default_factory=dict)
-    tasks: dict[str, Settings] = field(default_factory=dict)  # if any, it runs on these alone
-    tune: Settings = field(default_factory=dict)
-    match_params: str | None = None  # the variant whose parameter count sets its width
+class Source:
+    """A table that is being read, and the files that led to it, each included by the one before."""
 
-
-@dataclass(frozen=True)
-class StudyFile:
-    """The sections, checked and with nothing left to include."""
-
-    seeds: list[int]
-    base: Settings
-    tasks: dict[str, Settings]
-    variants: dict[str, Variant]
-    grid: dict[str, list[Any]]
-    random: Settings
-    tune: Settings
-    widths: Widths = field(default_factory=Widths)
+    table: Mapping[str, Any]
+    files: tuple[Path, ...] = ()
+    defaults: Defaults = field(default_factory=Defaults.today)
 
     @classmethod
-    def read(cls, study: Mapping[str, Any] | PathLike) -> Self:
+    def of(cls, study: Mapping[str, Any] | PathLike) -> "Source":
         if isinstance(study, str | os.PathLike):
-            found = _sections(read_file(path := Path(study).expanduser()), (path,))
-        else:
-            found = _sections(study, ())
-        base, tasks, variants = found["base"], found["tasks"], found["variants"]
-        if "seed" in base and "seeds" in found:
-            raise UsageError("base.seed and seeds are both set: keep only seeds")
-        for name, variant in variants.items():
-            for task in variant.tasks.keys() - tasks.keys():
-                known = ", ".join(map(repr, tasks)) or "no tasks"
-                raise UsageError(f"variant {name} names the task {task!r}; the study has {known}")
-            others = [other for other in variants if variants[other].match_params is None]
-            if variant.match_params not in (None, *others):
+            return cls({}).open(study)
+        check_extent(study)
+        return cls(copy.deepcopy(study))
+
+    def open(self, name: Any) -> "Source":
+        if not isinstance(name, str | os.PathLike):
+            raise UsageError(f"include is {name!r}: expected the path of a file")
+        path = (self.files[-1].parent if self.files else Path()) / Path(name).expanduser()
+        table = read_file(path)
+        if any(map(path.samefile, self.files)):
+            raise UsageError(f"{path} includes itself")
+        return replace(self, table=table, files=(*self.files, path.absolute()))
+
+    def included(self, settings: Settings) -> Settings:
+        """Takes `include` out of them, and gives that config without its seed."""
+        if "include" not in settings:
+            return {}
+        source = self.open(settings.pop("include"))
+        config = source.layered(flatten(source.table))
+        return {key: value for key, value in config.items() if key != "seed"}
+
+    def layered(self, settings: Settings) -> Settings:
+        return self.defaults.lay(self.included(settings), settings)
+
+
+def _layered(settings: Settings, info: ValidationInfo) -> Settings:
+    return Source.layered(info.context, settings)  # type: ignore[arg-type]
+
+
+def _word(key: Any) -> str:
+    return str(key).strip().lower()
+
+
+Layered = Annotated[Settings, BeforeValidator(dotted), AfterValidator(_layered)]
+
+
+class Variant(Model):
+    included: Settings = Field(default={})
+    settings: Settings = Field(default={})
+    tasks: dict[Name, Layered] = Field(default={})  # if any, it runs on these alone
+    tune: Ranges | None = None
+    match_params: str | None = None  # the variant whose parameter count sets its width
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather(cls, table: Any, info: ValidationInfo) -> dict[str, Any]:
+        tasks: Any = {}
+        if isinstance(table, Mapping):  # the names of tasks keep their case
+            tasks = next((value for key, value in table.items() if _word(key) == "tasks"), tasks)
+            table = {key: value for key, value in table.items() if _word(key) != "tasks"}
+        if isinstance(tasks, list | tuple):
+            tasks = dict.fromkeys(map(str, tasks))
+            if not tasks:
+                raise ValueError("expected one value or more in tasks")
+        own = dotted(table)
+        tune = {key[len("tune.") :]: own.pop(key) for key in list(own) if key.startswith("tune.")}
+        match = own.pop("match_params", None)
+        return {
+            "included": Source.included(info.context, own),  # type: ignore[arg-type]
+            "settings": own,
+            "tasks": tasks,
+            "tune": tune or None,
+            "match_params": None if match is None else str(match),
+        }
+
+
+class Tune(Ranges, Measure):
+    """It holds for every variant, so that each has the same budget."""
+
+    samples: Size | None = None
+    seeds: Seeds = Field(default=[1000])
+    seed: Count = 0
+    parallel: Size = 4
+    prune: StrictBool | None = None
+
+
+class Sections(Model):
+    seeds: Seeds | None = None
+    base: Layered = Field(default={})
+    tasks: dict[Name, Layered] = Field(default={})
+    variants: dict[Name, Variant] = Field(default={})
+    grid: Annotated[dict[str, Values], BeforeValidator(dotted)] = Field(default={})
+    random: RandomSearch | None = None
+    tune: Tune | None = None
+
+    @classmethod
+    def read(cls, source: Source) -> Self:
+        """Over those of the file that it includes, which is a study or else a config."""
+        table = {}
+        for key, value in validated(dict[Any, Any], source.table).items():
+            if (name := _word(key)) not in ("include", *cls.model_fields):
                 raise UsageError(
-                    f"match_params of variant {name} is {variant.match_params!r}: expected a "
-                    f"variant with a width of its own ({', '.join(others) or 'there is none'})"
+                    f"a study has no {key!r}. It holds include, {', '.join(cls.model_fields)}; "
+                    "the settings of a run go under base"
                 )
-        for name in (name for name in tasks if "seed" in tasks[name]):
+            if name in table:
+                raise UsageError(f"{name} is set twice")
+            table[name] = value
+        below = cls()
+        if "include" in table:
+            included = source.open(name := table.pop("include"))
+            if any(_word(key) in cls.model_fields for key in included.table):
+                below = cls.read(included)
+            else:
+                below = below.model_copy(update={"base": source.included({"include": name})})
+        empty = [name for name, x in table.items() if isinstance(x, Mapping | None) and not x]
+        own = validated(cls, {name: table[name] for name in table.keys() - empty}, source)
+        merged = {
+            "base": source.defaults.lay(below.base, own.base),
+            "tasks": below.tasks | own.tasks,
+            "variants": below.variants | own.variants,
+        }
+        return below.model_copy(update={name: getattr(own, name) for name in table} | merged)
+
+
+class StudyFile:
+    """The sections, checked against each other and with nothing left to include."""
+
+    def __init__(self, source: Source) -> None:
+        found = Sections.read(source)
+        self.source, self.defaults = source, source.defaults
+        self.base, self.tasks, self.grid = dict(found.base), found.tasks, found.grid
+        self.random, self.tune = found.random, found.tune
+        self.variants = found.variants or {"base": Variant.model_construct()}
+        if "seed" in self.base and found.seeds:
+            raise UsageError("base.seed and seeds are both set: keep only seeds")
+        self.seeds = found.seeds or [Config.from_dict({"seed": self.base.pop("seed", 0)}).seed]
+        for name in (name for name, task in self.tasks.items() if "seed" in task):
             raise UsageError(f"seed is set by both seeds and task {name}")
-        grid, random, tune = (
-            flatten(_table(name, found.get(name))) for name in ("grid", "random", "tune")
-        )
-        return cls(
-            as_seeds("seeds", found.get("seeds", [base.pop("seed", 0)])),
-            base,
-            tasks,
-            variants or {"base": Variant()},
-            {key: _list(f"grid.{key}", values) for key, values in grid.items()},
-            random,
-            tune,
-        )
+        for name, variant in self.variants.items():
+            self._check(name, variant)
+
+    def _check(self, name: str, variant: Variant) -> None:
+        for task in variant.tasks.keys() - self.tasks.keys():
+            known = ", ".join(map(repr, self.tasks)) or "no tasks"
+            raise UsageError(f"variant {name} names the task {task!r}; the study has {known}")
+        if variant.match_params is None:
+            return
+        others = [other for other, v in self.variants.items() if v.match_params is None]
+        if variant.match_params not in others:
+            raise UsageError(
+                f"match_params of variant {name} is {variant.match_params!r}: expected a "
+                f"variant with a width of its own ({', '.join(others) or 'there is none'})"
+            )
+        if any(WIDTH in settings for settings in (variant.settings, *variant.tasks.values())):
+            raise UsageError(f"variant {name} sets both {WIDTH} and match_params, which chooses it")
 
     def pairs(self) -> Iterator[tuple[str, str | None]]:
         """Each variant with each task that it runs on; with None if the study has no tasks."""
@@ -85,7 +203,7 @@ class StudyFile:
 
     def changes(self, variant: str, task: str | None, **values: Settings) -> Settings:
         """What a variant and the `values` of each section lay over the base and the task."""
-        own = self.variants[variant]
+        own, lay = self.variants[variant], self.defaults.lay
         merged, owners = {}, {"seed": "seeds"}
         sections = {f"variant {variant}": lay(own.settings, own.tasks.get(task or "", {}))}
         for section, settings in (sections | values).items():
@@ -95,123 +213,12 @@ class StudyFile:
                 merged[key], owners[key] = value, section
         return lay(own.included, merged)
 
+    def settings(self, task: str | None, changes: Settings) -> Settings:
+        lay = self.defaults.lay
+        return lay(lay(self.base, self.tasks.get(task or "", {})), changes)
+
     def config(self, task: str | None, changes: Settings) -> Config:
-        settings = lay(lay(self.base, self.tasks.get(task or "", {})), changes)
-        config = Config.from_dict(settings).effective()
+        config = self.defaults.config(self.settings(task, changes))
         if config.env.id is None:
             raise UsageError("env.id is not set")
         return config
-
-
-def lay(lower: Settings, upper: Settings) -> Settings:
-    """A preset above takes the place of one below, and overrides the keys below too."""
-    preset = expand({"preset": upper.get("preset")})
-    kept = [key for key in lower if not any(f"{k}.".startswith(f"{key}.") for k in preset)]
-    return merge({key: lower[key] for key in kept}, upper)
-
-
-def as_seeds(name: str, value: Any) -> list[int]:
-    seeds = [Config.from_dict({"seed": seed}).seed for seed in _list(name, value)]
-    [(seed, times)] = Counter(seeds).most_common(1)
-    if times > 1:
-        raise UsageError(f"{name} lists {seed} twice, which would count one run as two")
-    return seeds
-
-
-def _sections(study: Mapping[str, Any], chain: Chain) -> dict[str, Any]:
-    """Over those of the file that it includes, which is a study or else a config."""
-    check_extent(study)
-    own: dict[str, Any] = {}
-    for key, value in _table("a study", study).items():
-        if (name := _word(key)) not in SECTIONS:
-            raise UsageError(
-                f"a study has no {key!r}. It holds {', '.join(SECTIONS)}; "
-                "the settings of a run go under base"
-            )
-        if name in own:
-            raise UsageError(f"{name} is set twice")
-        own[name] = value
-
-    below: dict[str, Any] = {"base": {}, "tasks": {}, "variants": {}}
-    if "include" in own:
-        table, longer = _open(own["include"], chain)
-        if any(_word(key) in SECTIONS[1:] for key in table):
-            below = _sections(table, longer)
-        else:
-            below["base"] = _config(own["include"], chain)
-    tasks = {name: lay(*_layers(t, chain)) for name, t in _named("tasks", own.get("tasks"))}
-    variants = {
-        name: _variant(name, t, chain) for name, t in _named("variants", own.get("variants"))
-    }
-    return (below | own) | {
-        "base": lay(below["base"], lay(*_layers(_table("base", own.get("base")), chain))),
-        "tasks": below["tasks"] | tasks,
-        "variants": below["variants"] | variants,
-    }
-
-
-def _variant(name: str, table: Mapping[str, Any], chain: Chain) -> Variant:
-    tasks = {}
-    for listed in (value for key, value in table.items() if _word(key) == "tasks"):
-        where = f"variants.{name}.tasks"
-        if not (isinstance(listed, Mapping) and listed):
-            listed = dict.fromkeys(map(str, _list(where, listed)))
-        tasks = {task: lay(*_layers(t, chain)) for task, t in _named(where, listed)}
-    included, own = _layers({k: v for k, v in table.items() if _word(k) != "tasks"}, chain)
-    tune = {key.removeprefix("tune."): own.pop(key) for key in list(own) if key.startswith("tune.")}
-    if (match := own.pop("match_params", None)) is not None:
-        if any(WIDTH in settings for settings in (own, *tasks.values())):
-            raise UsageError(f"variant {name} sets both {WIDTH} and match_params, which chooses it")
-        match = str(match)
-    return Variant(included, own, tasks, tune, match)
-
-
-def _layers(table: Mapping[str, Any], chain: Chain) -> tuple[Settings, Settings]:
-    """The settings that a table includes, and its own."""
-    own = flatten(table)
-    return _config(own.pop("include"), chain) if "include" in own else {}, own
-
-
-def _config(name: Any, chain: Chain) -> Settings:
-    """Without its seed, so that a run's config.json can be included."""
-    settings = lay(*_layers(*_open(name, chain)))
-    return {key: value for key, value in settings.items() if key != "seed"}
-
-
-def _open(name: Any, chain: Chain) -> tuple[dict[str, Any], Chain]:
-    if not isinstance(name, str | os.PathLike):
-        raise UsageError(f"include is {name!r}: expected the path of a file")
-    path = (chain[-1].parent if chain else Path()) / Path(name).expanduser()
-    table = read_file(path)
-    if any(map(path.samefile, chain)):
-        raise UsageError(f"{path} includes itself")
-    return table, (*chain, path)
-
-
-def _word(key: Any) -> str:
-    return str(key).strip().lower()
-
-
-def _table(name: str, value: Any) -> Mapping[str, Any]:
-    if not isinstance(value, Mapping | None):
-        raise UsageError(f"{name} is {value!r}: expected a table")
-    return value or {}
-
-
-def _named(section: str, tables: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    for name, table in _table(section, tables).items():
-        if not (isinstance(name, str) and name.strip() and name.isprintable() and len(name) <= 80):
-            raise UsageError(
-                f"{section} has the name {name!r}: expected up to 80 printable characters, "
-                "in quotes if they could be read as a number, true or false"
-            )
-        yield name, _table(f"{section}.{name}", table)
-
-
-def _list(name: str, values: Any) -> list[Any]:
-    values = values.tolist() if hasattr(values, "tolist") else values  # from NumPy
-    if isinstance(values, str) or not isinstance(values, Sequence) or not values:
-        raise UsageError(f"{name} is {values!r}: expected a list of one value or more")
-    if values[MAX_TRIALS:]:
-        raise UsageError(TOO_MANY)
-    return list(values)

@@ -1,7 +1,6 @@
 """What a worker is asked to do. Arguments and answers are small, and can be pickled."""
 
 import json
-import math
 import traceback
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,8 +10,10 @@ from typing import TYPE_CHECKING
 
 from gtrxl.errors import DivergedError, UsageError
 from gtrxl.storage.files import claim, write_file
-from gtrxl.storage.folder import CONFIG
+from gtrxl.storage.folder import CONFIG, read_metrics
 from gtrxl.study.identity import require_same
+from gtrxl.study.pruning import Pruning, steps_at
+from gtrxl.study.sources import require_same_weights
 from gtrxl.study.spec import Trial, describe
 from gtrxl.study.store import ENDING, LOCK, Ending, run_dir, write_record
 
@@ -52,8 +53,10 @@ def gain_by_vmap(trials: Iterable[Trial], wanted: bool | None) -> list[bool]:
     return [(gains() if wanted is None else wanted) and can(trial) for trial in trials]
 
 
-def run_trials(trials: Sequence[Trial], out: Path, share: float = 1) -> list[Ending]:
-    """Train one trial, or several seeds of one together, up to this share of their steps.
+def run_trials(
+    trials: Sequence[Trial], out: Path, pruning: Mapping[str, Pruning] = {}
+) -> list[Ending]:
+    """Train one trial, or several seeds of one together.
 
     The worker records the endings itself, since the sweep may have stopped by then.
     """
@@ -73,14 +76,14 @@ def run_trials(trials: Sequence[Trial], out: Path, share: float = 1) -> list[End
         if len(trials) > 1:
             try:
                 with ExitStack() as stack:
-                    loops = [stack.enter_context(_loop(trial, out, share)) for trial in trials]
+                    loops = [stack.enter_context(_loop(trial, out, pruning)) for trial in trials]
                     run_together(loops, lambda i, result: end(folders[i], result))
             except Exception as error:
                 warnings.warn(f"these seeds go on one at a time: {reason(error)}", stacklevel=1)
         for trial, folder in zip(trials, folders, strict=True):
             if folder not in endings:
                 try:
-                    with _loop(trial, out, share) as loop:
+                    with _loop(trial, out, pruning) as loop:
                         result: Run | Exception = loop.run()
                 except Exception as error:
                     result = error
@@ -88,21 +91,24 @@ def run_trials(trials: Sequence[Trial], out: Path, share: float = 1) -> list[End
     return [endings[folder] for folder in folders]
 
 
-def steps_at(trial: Trial, share: float) -> int:
-    return math.ceil(share * trial.config.num_updates) * trial.config.batch_size
-
-
-def _loop(trial: Trial, out: Path, share: float) -> "AbstractContextManager[Loop]":
+def _loop(
+    trial: Trial, out: Path, pruning: Mapping[str, Pruning]
+) -> "AbstractContextManager[Loop]":
     """From the start, or from wherever an earlier attempt got to."""
     from gtrxl.runs.start import resuming, starting
 
-    def go_on(row: Mapping[str, float], _: object) -> bool:
-        return row["global_step"] < steps_at(trial, share)
+    folder, config, rule = run_dir(out, trial.name), trial.config, pruning.get(trial.name)
 
-    if not ((folder := run_dir(out, trial.name)) / CONFIG).exists():
-        return starting(trial.config, folder, callback=go_on)
-    require_same(folder, trial.config)  # but for bookkeeping, which is now the study's
-    write_file(folder / CONFIG, json.dumps(trial.config.to_dict(), indent=2))
+    def go_on(row: Mapping[str, float], _: object) -> bool:
+        if rule and any(row["global_step"] == steps_at(config, share) for share in rule.medians):
+            return not rule.is_behind(rule.scores(config, [read_metrics(folder)]))
+        return True
+
+    if not (folder / CONFIG).exists():
+        require_same_weights(folder, config)
+        return starting(config, folder, callback=go_on)
+    require_same(folder, config)  # but for bookkeeping, which is now the study's
+    write_file(folder / CONFIG, json.dumps(config.to_dict(), indent=2))
     return resuming(folder, {}, allow_import=True, callback=go_on)
 
 
@@ -111,8 +117,6 @@ def _ending(folder: Path, result: "Run | Exception") -> Ending:
     if isinstance(result, Exception):
         write_file(log, "".join(traceback.format_exception(result)))
         return failure(result)
-    if result.status == "interrupted":  # in a notebook, Ctrl-C is answered with a partial run
-        raise KeyboardInterrupt
     log.unlink(missing_ok=True)
     if result.status != "done":
         return Ending()

@@ -4,7 +4,7 @@ import json
 import math
 import warnings
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Executor, Future, wait
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -15,8 +15,9 @@ from tqdm import tqdm
 
 from gtrxl import console
 from gtrxl.config.files import flatten
-from gtrxl.errors import UsageError
+from gtrxl.errors import UsageError, require_packages
 from gtrxl.study import jobs, store
+from gtrxl.study.pruning import Pruning
 from gtrxl.study.spec import Trial, describe
 from gtrxl.study.workers import Workers, default_count
 
@@ -117,11 +118,11 @@ def run(
     trials: list[Trial],
     out: Path,
     bar: tqdm,
-    share: float = 1,
+    pruning: Mapping[str, Pruning],
     on_end: Callable[[store.Ending], Any] = lambda ending: None,
     vmap_seeds: bool | None = None,
 ) -> None:
-    """Train each trial up to this share of its steps, and record how it ended.
+    """Train each trial until it ends or its rule in `pruning` stops it, and record how it ended.
 
     The worker that has just finished is the idle one, so it gets another trial of the program
     that it has compiled; failing that, one of the program with the most left for each worker.
@@ -134,8 +135,9 @@ def run(
 
     def start(queue: deque[Trial]) -> None:
         batch = batches[queue.popleft().name]
+        rules = {trial.name: pruning[trial.name] for trial in batch if pruning}
         try:
-            future = pool.submit(jobs.run_trials, batch, out, share)
+            future = pool.submit(jobs.run_trials, batch, out, rules)
         except RuntimeError as error:  # the executor broke, or was shut down
             future = Future()
             future.set_exception(error)
@@ -176,10 +178,9 @@ def run(
 
 @contextmanager
 def _dask(address: str) -> Iterator[Executor]:
-    try:
-        from distributed import Client
-    except ImportError:
-        raise UsageError("a scheduler needs Dask: pip install distributed") from None
+    require_packages("a scheduler", "distributed")
+    from distributed import Client
+
     try:
         client = Client(address, set_as_default=False)
     except (OSError, ValueError) as error:

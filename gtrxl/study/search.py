@@ -1,54 +1,28 @@
-"""The search for one variant's best settings on one task, by Optuna."""
+"""The search for one variant's best hyperparameters on one task, by Optuna."""
 
-import hashlib
 import math
 import random
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
-from typing import Any, Self
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import groupby, product
+from typing import Any
 
-from gtrxl.errors import UsageError
+import pandas as pd
+
+from gtrxl.errors import UsageError, require_packages
+from gtrxl.formats.studies import Draws
 from gtrxl.study.curves import Measure
-from gtrxl.study.files import MAX_TRIALS, TOO_MANY, Settings, StudyFile, as_seeds
-from gtrxl.study.identity import digest
-from gtrxl.study.ranges import Range, whole
-from gtrxl.study.spec import Trial, describe, make_trials
+from gtrxl.study.identity import BOOKKEEPING, digest, hash_of
+from gtrxl.study.pruning import Pruning, Scores
+from gtrxl.study.schema import MAX_TRIALS, TOO_MANY, Settings
+from gtrxl.study.spec import Planner, Trial, describe
 
-SEEDS = [1000]
-_OPTIONS = ("samples", "seeds", "seed", "parallel", "prune", *(f.name for f in fields(Measure)))
+EARLY = (0.25, 0.5)  # shares of its steps after which a sample may be pruned
+FINISHED_TO_PRUNE = 3  # samples, before there is a median to go by
+MAX_COMBINATIONS = 500  # that are checked in one section of the config
+INSIDE = 1 / math.pi  # a quantile at which no range holds a round number
 
-
-@dataclass(frozen=True)
-class Options:
-    """The `tune` table. It holds for every variant, so that each has the same budget."""
-
-    samples: int
-    seeds: list[int]
-    seed: int
-    parallel: int
-    prune: bool
-    measure: Measure
-    ranges: dict[str, Range]
-
-    @classmethod
-    def of(cls, file: StudyFile) -> Self:
-        table = dict(file.tune)
-        if file.grid or file.random:
-            raise UsageError("a study to tune has no grid or random: use variants, tasks or ranges")
-        samples = whole("tune.samples", table.pop("samples", None), least=1)
-        seeds = as_seeds("tune.seeds", table.pop("seeds", SEEDS))
-        for seed in set(seeds) & set(file.seeds):
-            raise UsageError(f"seeds and tune.seeds both hold {seed}: the winners need fresh seeds")
-        if samples * len(seeds) * sum(1 for _ in file.pairs()) > MAX_TRIALS:
-            raise UsageError(TOO_MANY)
-        seed = whole("tune.seed", table.pop("seed", 0), least=0)
-        parallel = whole("tune.parallel", table.pop("parallel", 4), least=1)
-        if not isinstance(prune := table.pop("prune", True), bool):
-            raise UsageError(f"tune.prune is {prune!r}: expected true or false")
-        if table.get("window") is not None:
-            table["window"] = whole("tune.window", table["window"], least=1)
-        measure = Measure(**{key: table.pop(key) for key in _OPTIONS if key in table})
-        return cls(samples, seeds, seed, parallel, prune, measure, _ranges("tune", table))
+Draw = dict[str, int | float]  # the index of each choice, and the quantile in each other range
 
 
 @dataclass
@@ -60,108 +34,160 @@ class Sample:
     asked: Any  # Optuna's record of it
     trials: list[Trial] = field(default_factory=list)
     status: str = "pending"  # or done, pruned, diverged or failed
-    score: float = math.nan  # as far as it got
-    steps: int = 0
+    scores: Scores = field(default_factory=dict)
     error: str | None = None
 
 
 class Search:
     """Its choices depend on the scores that it is told, and on nothing else."""
 
-    def __init__(self, file: StudyFile, variant: str, task: str | None, options: Options):
-        self.variant, self.task, self.options = variant, task, options
-        self.name = describe(variant, task, {})
-        self.samples: list[Sample] = []
-        self._file = replace(file, seeds=options.seeds)
-        own = _ranges(f"variants.{variant}.tune", file.variants[variant].tune)
-        ranges = (options.ranges | own).values()
-        first = {r.key: r.values[0] for r in ranges}
-        extremes = [first | {r.key: value} for r in ranges for value in r.values]
-        self.probes = [self._trials(None, settings)[0] for settings in extremes]
-        """A trial at each end and each choice of each range, to check before anything trains."""
-        self.ranges = [r for r in ranges if any(r.key in trial.settings for trial in self.probes)]
+    def __init__(self, planner: Planner, variant: str, task: str | None):
+        file = planner.file
+        if file.grid or file.random:
+            raise UsageError("a study to tune has no grid or random: use variants, tasks or ranges")
+        if file.tune is None or file.tune.samples is None:
+            raise UsageError("tune.samples is not set")
+        self.options, self.budget, own = file.tune, file.tune.samples, file.variants[variant].tune
+        for seed in set(self.options.seeds) & set(file.seeds):
+            raise UsageError(f"seeds and tune.seeds both hold {seed}: the winners need fresh seeds")
+        if self.budget * len(self.options.seeds) * sum(1 for _ in file.pairs()) > MAX_TRIALS:
+            raise UsageError(TOO_MANY)
+        self.variant, self.task, self.name = variant, task, describe(variant, task, {})
+        self.samples, self._planner, self._tried = list[Sample](), planner, set[str]()
+        self.logged: dict[str, None] = {}  # the metrics that its runs have
+        self._prunes = file.defaults.prune if self.options.prune is None else self.options.prune
+
+        ranges = dict(sorted(self.options.ranges.items()))
+        ranges |= sorted(own.ranges.items()) if own else []
+        if "total_timesteps" in ranges:
+            raise UsageError("total_timesteps cannot be tuned: every sample has the same budget")
+        self._first = {key: r.values[0] for key, r in ranges.items()}
+        self._edges = {
+            key: r.values if r.kind == "choice" else [*r.values, r.at(INSIDE)]
+            for key, r in ranges.items()
+        }
+        self.probes = [
+            self._trials(self._first | {key: value})[0]
+            for key in ranges
+            for value in self._edges[key]
+        ]
+        """A trial at each choice, and at the ends and inside of each other range, to check."""
+        self.ranges = {k: r for k, r in ranges.items() if any(k in t.settings for t in self.probes)}
         if not self.ranges:
             raise UsageError(
                 f"{self.name} has no setting to tune. Give it a range that it reads, such as "
                 '"ppo.learning_rate" = { log_uniform = [1e-4, 1e-2] } under [tune]'
             )
-        identity = [digest(t.config) for t in self.probes], options.seeds, options.seed
-        kinds = [(r.key, r.kind, len(r.values)) for r in self.ranges]
-        described = repr((identity, kinds, options.measure))
-        self.key = hashlib.sha256(described.encode()).hexdigest()[:12]
+        written = file.settings(task, file.changes(variant, task))
+        self.key = hash_of(
+            [
+                {key: value for key, value in written.items() if key not in BOOKKEEPING},
+                {key: (r.kind, r.values) for key, r in self.ranges.items()},
+                self.options.model_dump(include={"seeds", "seed", *Measure.model_fields}),
+                file.variants[variant].match_params,
+            ]
+        )
 
-        self._optuna = optuna = _import_optuna()
-        verbosity = optuna.logging.get_verbosity()
+        require_packages("tuning", "optuna")
+        import optuna
+
+        self._optuna, verbosity = optuna, optuna.logging.get_verbosity()
         optuna.logging.set_verbosity(optuna.logging.WARNING)  # it announces every study
-        pruner = optuna.pruners.MedianPruner(n_startup_trials=3)
-        self._study = optuna.create_study(direction="maximize", pruner=pruner)
+        self._study = optuna.create_study(direction="maximize")
         optuna.logging.set_verbosity(verbosity)
 
-    def ask(self, drawn: list[dict[str, int | float]]) -> Sample:
+    def combinations(self) -> Iterator[Trial]:
+        """Values that are valid apart may not be together, within one section of the config."""
+        for _, section in groupby(sorted(self.ranges), lambda key: key.partition(".")[0]):
+            edges = {key: self._edges[key] for key in section}
+            points: Any = product(*edges.values())
+            if math.prod(map(len, edges.values())) > MAX_COMBINATIONS:
+                choose = random.Random(0).choice
+                points = (map(choose, edges.values()) for _ in range(MAX_COMBINATIONS))
+            for point in points:
+                yield self._trials(self._first | dict(zip(edges, point, strict=True)))[0]
+
+    def ask(self, drawn: Draws) -> Sample:
         """The next sample: the one in `drawn`, or else a new one, which is added there."""
-        number, options = len(self.samples), self.options
+        number = len(self.samples)
         self._study.sampler = self._optuna.samplers.TPESampler(
-            n_startup_trials=min(10, max(3, options.samples // 3)),
+            n_startup_trials=min(10, max(3, self.budget // 3)),
             constant_liar=True,  # keeps samples that train side by side apart
-            seed=random.Random(f"{options.seed}/{number}").getrandbits(32),
+            seed=random.Random(f"{self.options.seed}/{number}").getrandbits(32),
         )
-        if number < len(drawn):
-            self._study.enqueue_trial(drawn[number])
-        asked, settings = self._study.ask(), {}
-        for r in self.ranges:
-            if r.kind == "choice":  # by index, since Optuna takes no list or table as a choice
-                settings[r.key] = r.values[asked.suggest_categorical(r.key, range(len(r.values)))]
-            else:
-                settings[r.key] = r.at(asked.suggest_float(r.key, 0, 1))
-        drawn[number : number + 1] = [asked.params]
-        self.samples.append(sample := Sample(number, settings, asked))
+        if number == len(drawn):
+            suggested = self._suggest()
+            self._study.tell(suggested, state=self._optuna.trial.TrialState.FAIL)  # forget it
+            drawn.append(self._untried(suggested.params))
+        self._study.enqueue_trial(drawn[number])
+        self.samples.append(sample := Sample(number, self._at(drawn[number]), self._suggest()))
         try:
-            sample.trials = self._trials(number, settings)
-        except UsageError as error:  # values that are valid apart, and not together
+            sample.trials = self._trials(sample.settings, number)
+            self._tried.add(digest(sample.trials[0].config))
+        except UsageError as error:
             self.end(sample, "failed", str(error))
         return sample
 
-    def tell(self, sample: Sample, score: float, share: float) -> None:
-        """The sample's score after this share of its steps, at which it may be pruned."""
-        sample.score, signed = score, self.options.measure.sign * score
-        if share < 1 and not math.isnan(score):
-            sample.asked.report(signed, round(100 * share))
-            if sample.asked.should_prune():
-                self.end(sample, "pruned")
-        elif share == 1 and math.isnan(score):
-            noun = self.options.measure.noun
-            self.end(sample, "failed", f"there is no {noun} in the steps that count")
-        elif share == 1:
-            sample.status = "done"
-            self._study.tell(sample.asked, signed)
+    def _suggest(self) -> Any:
+        asked = self._study.ask()
+        for key, r in self.ranges.items():
+            if r.kind == "choice":  # by index, since Optuna takes no list or table as a choice
+                asked.suggest_categorical(key, range(len(r.values)))
+            else:
+                asked.suggest_float(key, 0, 1)
+        return asked
+
+    def _untried(self, draw: Draw) -> Draw:
+        """It, or if its config has been tried, the first with other choices whose has not."""
+        options = [
+            [(draw[key] + step) % len(r.values) for step in range(len(r.values))]
+            if r.kind == "choice"
+            else [draw[key]]
+            for key, r in self.ranges.items()
+        ]
+        others = (dict(zip(self.ranges, point, strict=True)) for point in product(*options))
+        return next((x for x in others if self.gives(x, self._is_new)), draw)
+
+    def _is_new(self, trial: Trial) -> bool:
+        return digest(trial.config) not in self._tried
+
+    def gives(self, draw: Draw, test: Callable[[Trial], bool]) -> bool:
+        """Whether it is a valid draw from these ranges, whose first trial passes the test."""
+        try:
+            return draw.keys() == self.ranges.keys() and test(self._trials(self._at(draw))[0])
+        except (UsageError, IndexError, TypeError):
+            return False
+
+    def _at(self, draw: Any) -> Settings:
+        return {
+            key: r.values[draw[key]] if r.kind == "choice" else r.at(draw[key])
+            for key, r in self.ranges.items()
+        }
+
+    def _trials(self, settings: Settings, number: int | None = None) -> list[Trial]:
+        seeds = self.options.seeds
+        return self._planner.trials(self.variant, self.task, number, seeds, tune=settings)
+
+    def pruning(self) -> Pruning:
+        """By the samples that have finished so far."""
+        done = [sample.scores for sample in self.samples if sample.status == "done"]
+        scores = pd.DataFrame(done if len(done) >= FINISHED_TO_PRUNE else [], columns=[*EARLY])
+        medians = {share: float(scores[share].astype(float).median()) for share in EARLY}
+        return Pruning(self.options, medians if self._prunes else {})
 
     def end(self, sample: Sample, status: str, error: str | None = None) -> None:
         """Optuna steers away from a pruned or diverged sample, and forgets one that failed."""
         sample.status, sample.error, states = status, error, self._optuna.trial.TrialState
-        self._study.tell(sample.asked, state=states.FAIL if status == "failed" else states.PRUNED)
+        for share, score in sample.scores.items():
+            if share < 1 and status != "diverged" and not math.isnan(score):
+                sample.asked.report(self.options.sign * score, round(100 * share))
+        if status == "done":
+            self._study.tell(sample.asked, self.options.sign * sample.scores[1])
+        else:
+            self._study.tell(
+                sample.asked, state=states.FAIL if status == "failed" else states.PRUNED
+            )
 
     def best(self) -> Sample | None:
         done = [sample for sample in self.samples if sample.status == "done"]
-        return max(done, key=lambda s: self.options.measure.sign * s.score, default=None)
-
-    def _trials(self, number: int | None, settings: Settings) -> list[Trial]:
-        return make_trials(self._file, self.variant, self.task, number, tune=settings)
-
-
-def _ranges(section: str, table: Mapping[str, Any]) -> dict[str, Range]:
-    for key in (key for key in table if "." not in key):
-        raise UsageError(
-            f"{section} has no {key!r}. It holds ranges, and [tune] also {', '.join(_OPTIONS)}"
-        )
-    ranges = {r.key: r for r in (Range.parse(section, *entry) for entry in sorted(table.items()))}
-    if "total_timesteps" in ranges:
-        raise UsageError("total_timesteps cannot be tuned: every sample has the same budget")
-    return ranges
-
-
-def _import_optuna() -> Any:
-    try:
-        import optuna
-    except ImportError:
-        raise UsageError("tuning needs Optuna: pip install optuna") from None
-    return optuna
+        return max(done, key=lambda sample: self.options.sign * sample.scores[1], default=None)

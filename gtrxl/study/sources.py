@@ -1,4 +1,4 @@
-"""Notice when the code of a user's own part has changed since a trial began."""
+"""What a trial depends on besides its config: the user's own code, and the weights of init_from."""
 
 import ast
 import hashlib
@@ -11,37 +11,75 @@ from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import resolve_name
 from pathlib import Path
 
+from gtrxl.config.schema import Config
+from gtrxl.errors import UsageError
 from gtrxl.storage.folder import CONFIG
+from gtrxl.storage.source import read_source
 from gtrxl.study import store
 from gtrxl.study.identity import BOOKKEEPING
 from gtrxl.study.spec import Trial
 
 
-def track(trials: Collection[Trial], out: Path) -> None:
-    """Record the code of trials that have not begun, and compare that of the others."""
-    names = {name for trial in trials for name in _names(trial)}
-    hashes = {name: found for name in names if (found := source_hash(name))}
-    stale: dict[str, list[str]] = {}
-    for trial in trials:
-        now = {name: hashes[name] for name in _names(trial) if name in hashes}
-        folder = store.run_dir(out, trial.name)
-        then = store.read_code(out, trial.name).hashes if (folder / CONFIG).exists() else {}
-        if now.keys() - then.keys():
-            store.write_record(folder / store.CODE, store.Code(now | then))
-        for name in now:
-            if then.get(name, now[name]) != now[name]:
-                stale.setdefault(name, []).append(trial.name)
-    for name, runs in stale.items():
-        warnings.warn(
-            f"the code of {name} has changed since {len(runs)} trial(s) began, such as {runs[0]}. "
-            "They are kept, so old and new results may mix. To train them again, delete their "
-            f"folders in {out / store.TRIALS}, or choose another folder",
-            stacklevel=3,
-        )
+class Sources:
+    """Keeps trials from before a change to one of them apart from trials after it."""
+
+    def __init__(self, accept_changes: bool) -> None:
+        self._accept = accept_changes
+        self._hashes: dict[str, str | None] = {}
+        self._stale: dict[str, list[Path]] = {}  # the runs that began with another hash
+
+    def track(self, trials: Collection[Trial], todo: Collection[Trial], out: Path) -> None:
+        """Record the hashes that the trials lack, and refuse to train beside stale ones."""
+        known = set(self._stale)
+        for trial in trials:
+            now, folder = self._current(trial.config), store.run_dir(out, trial.name)
+            recorded = store.read_hashes(folder)
+            then = recorded if (folder / CONFIG).exists() and not self._accept else {}
+            if now | then != recorded:
+                store.write_record(folder / store.CODE, store.Code(now | then))
+            for name in (name for name in now if then.get(name, now[name]) != now[name]):
+                self._stale.setdefault(name, []).append(folder)
+        needed = {name for trial in todo for name in self._current(trial.config)}
+        for name, runs in self._stale.items():
+            change = f"{name} has changed since {len(runs)} trial(s) began, such as {runs[0]}"
+            if name in needed:
+                raise UsageError(
+                    f"{change}, so new trials would not match them. To train them all again, "
+                    "choose another folder or delete theirs. If the change does not matter, pass "
+                    "accept_changes=True (--accept-changes)"
+                )
+            if name not in known:
+                warnings.warn(f"{change}. Their results are from before that", stacklevel=4)
+
+    def _current(self, config: Config) -> dict[str, str]:
+        names = [name for key, name in config.imports().items() if not key.startswith(BOOKKEEPING)]
+        for name in set(names) - self._hashes.keys():
+            self._hashes[name] = source_hash(name)
+        if config.init_from is not None:
+            names.append(name := _weights_name(config))
+            if name not in self._hashes:
+                self._hashes[name] = _weights_hash(config)
+        return {name: found for name in names if (found := self._hashes[name])}
 
 
-def _names(trial: Trial) -> list[str]:
-    return [name for key, name in trial.config.imports().items() if not key.startswith(BOOKKEEPING)]
+def require_same_weights(folder: Path, config: Config) -> None:
+    """As a trial starts, since its source may have trained on while the trial waited."""
+    recorded = store.read_hashes(folder).get(name := _weights_name(config))
+    if recorded and recorded != _weights_hash(config):
+        raise UsageError(f"{name} has changed since the study began")
+
+
+def _weights_name(config: Config) -> str:
+    return f"checkpoint {config.init_checkpoint} of init_from {config.init_from}"
+
+
+def _weights_hash(config: Config) -> str | None:
+    try:
+        arrays = read_source(config)[1].arrays
+    except UsageError:  # finished trials do not need it, and checking the others names it
+        return None
+    weights = [x.tobytes() for name, x in arrays.items() if name.startswith("learner/variables/")]
+    return hashlib.sha256(b"".join(sorted(weights))).hexdigest()[:12]  # whatever they are named
 
 
 def source_hash(name: str) -> str | None:

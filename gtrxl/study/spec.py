@@ -5,19 +5,20 @@ import json
 import math
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from os import PathLike
-from typing import Any, Self
+from typing import Any
 
 from gtrxl.config.files import flatten
 from gtrxl.config.schema import Config
 from gtrxl.errors import UsageError
-from gtrxl.study.files import MAX_TRIALS, TOO_MANY, Settings, StudyFile
+from gtrxl.storage.files import PathLike
+from gtrxl.study.defaults import Defaults
+from gtrxl.study.files import Source, StudyFile
 from gtrxl.study.identity import BOOKKEEPING, digest
-from gtrxl.study.ranges import RandomSearch
+from gtrxl.study.schema import MAX_TRIALS, TOO_MANY, Settings
 from gtrxl.study.tables import Table
-from gtrxl.study.widths import WIDTH
+from gtrxl.study.widths import WIDTH, Widths
 
 
 @dataclass(frozen=True)
@@ -45,42 +46,100 @@ class Study:
     trials: tuple[Trial, ...]
     grid_keys: tuple[str, ...]
     random_keys: tuple[str, ...]
+    _source: Source | None = field(default=None, compare=False)
 
-    @classmethod
-    def from_file(cls, path: str | PathLike[str]) -> Self:
+    @staticmethod
+    def from_file(path: PathLike) -> "Study":
         """From a TOML, YAML or JSON file."""
-        return cls._of(StudyFile.read(path))
+        return plan(path, Defaults.today())
 
-    @classmethod
-    def from_dict(cls, study: Mapping[str, Any]) -> Self:
+    @staticmethod
+    def from_dict(study: Mapping[str, Any]) -> "Study":
         """From a mapping with the sections of a study file."""
-        return cls._of(StudyFile.read(study))
-
-    @classmethod
-    def _of(cls, file: StudyFile) -> Self:
-        if file.tune or any(variant.tune for variant in file.variants.values()):
-            warnings.warn("these trials are untuned: the tune tables are for `tune`", stacklevel=3)
-        search = RandomSearch.parse(file.random)
-        sizes = [len(file.seeds), search.samples, *map(len, file.grid.values())]
-        if math.prod(sizes) * sum(1 for _ in file.pairs()) > MAX_TRIALS:
-            raise UsageError(TOO_MANY)
-        trials = share_runs(list(_expand(file, search)))
-        return cls(tuple(trials), tuple(file.grid), tuple(r.key for r in search.ranges))
+        return plan(study, Defaults.today())
 
     def _table(self) -> Table:
-        names = ["task"] * (self.trials[0].task is not None) + ["variant", "seed"]
         keys = [*self.grid_keys, *self.random_keys]
         rows = [
-            [*(getattr(t, name) for name in names), *(cell(t.settings, k) for k in keys), t.name]
+            vars(t) | {key: cell(t.settings, key) for key in keys} | {"run": t.name}
             for t in self.trials
         ]
-        return Table.of([*names, *keys, "run"], rows)
+        task = ["task"] * (self.trials[0].task is not None)
+        return Table.of(rows, [*task, "variant", "seed", *keys, "run"])
 
     def __repr__(self) -> str:
         return f"Study of {len(self.trials)} trial(s)"
 
     def _repr_html_(self) -> str:
         return f"<p>{self!r}</p>{self._table().html(limit=40)}"
+
+
+def plan(study: Study | Mapping[str, Any] | PathLike, defaults: Defaults) -> Study:
+    """The trials that the study has under these defaults."""
+    source = study._source if isinstance(study, Study) else Source.of(study)
+    if isinstance(study, Study) and (source is None or source.defaults == defaults):
+        return study
+    assert source is not None
+    return Planner(StudyFile(replace(source, defaults=defaults))).study()
+
+
+class Planner:
+    def __init__(self, file: StudyFile) -> None:
+        self.file, self._widths = file, Widths(file.defaults.version)
+
+    def study(self) -> Study:
+        file, search = self.file, self.file.random
+        if file.tune or any(variant.tune for variant in file.variants.values()):
+            warnings.warn("these trials are untuned: the tune tables are for `tune`", stacklevel=4)
+        samples: Any = range(search.samples) if search else [None]
+        axes = [list(file.pairs()), *file.grid.values(), samples]
+        if math.prod(map(len, axes)) * len(file.seeds) > MAX_TRIALS:
+            raise UsageError(TOO_MANY)
+        trials = []
+        for (variant, task), *values, sample in itertools.product(*axes):
+            point = dict(zip(file.grid, values, strict=True))
+            drawn = search.draw(sample) if search else {}
+            trials += self.trials(variant, task, sample, file.seeds, grid=point, random=drawn)
+        random_keys = tuple(search.ranges if search else ())
+        return Study(_share_runs(trials), tuple(file.grid), random_keys, file.source)
+
+    def trials(
+        self, variant: str, task: str | None, sample: int | None, seeds: list[int], **values: Any
+    ) -> list[Trial]:
+        """One for each seed. `values` holds the settings that each section, as the grid, chose."""
+        file = self.file
+        chosen = {key: value for settings in values.values() for key, value in settings.items()}
+        changes, other = file.changes(variant, task, **values), file.variants[variant].match_params
+        try:
+            config = file.config(task, changes)
+            ignored = {*config.ignored(), *BOOKKEEPING}
+            checked = {k: v for k, v in flatten(config.to_dict()).items() if k not in ignored}
+            if other is not None:
+                if WIDTH in values.get("tune", {}):
+                    raise UsageError(f"{WIDTH} cannot be tuned, since match_params chooses it")
+                shared = {} if "tune" in values else chosen  # each variant is tuned on its own
+                target = self._size(other, task, shared)
+                config = self._widths.match(config, target)
+                for key in ignored & shared.keys():  # it may still count, through the target
+                    if (
+                        self._size(other, task, {k: shared[k] for k in shared if k != key})
+                        != target
+                    ):
+                        ignored.remove(key)
+        except UsageError as error:
+            raise UsageError(f"{describe(variant, task, chosen)}: {error}") from None
+        settings = {key: checked.get(key, v) for key, v in chosen.items() if key not in ignored}
+        words = re.sub(r"[^a-z0-9]+", "-", f"{variant} {task or ''}".lower())
+        slug = words[:32].strip("-") or "variant"
+        configs = [config.model_copy(update={"seed": seed}) for seed in seeds]
+        return [
+            Trial(variant, c.seed, sample, settings, c, f"{slug}-seed{c.seed}-{digest(c)}", task)
+            for c in configs
+        ]
+
+    def _size(self, variant: str, task: str | None, grid: Settings) -> int:
+        changes = self.file.changes(variant, task, grid=grid)
+        return self._widths.count(self.file.config(task, changes))
 
 
 def cell(settings: Mapping[str, Any], key: str) -> Any:
@@ -92,67 +151,22 @@ def cell(settings: Mapping[str, Any], key: str) -> Any:
     return "none" if value is None else value
 
 
-def make_trials(
-    file: StudyFile, variant: str, task: str | None, sample: int | None, **values: Settings
-) -> list[Trial]:
-    """One for each seed. `values` holds what each section, such as the grid, chose."""
-    chosen = {key: value for settings in values.values() for key, value in settings.items()}
-    changes, other = file.changes(variant, task, **values), file.variants[variant].match_params
-    try:
-        config = file.config(task, changes)
-        ignored = {*config.ignored(), *BOOKKEEPING}
-        checked = {k: v for k, v in flatten(config.to_dict()).items() if k not in ignored}
-        if other is not None:
-            if WIDTH in values.get("tune", {}):
-                raise UsageError(f"{WIDTH} cannot be tuned, since match_params chooses it")
-            shared = {} if "tune" in values else chosen  # each variant is tuned on its own
-
-            def target(without: str = "") -> int:
-                grid = {key: value for key, value in shared.items() if key != without}
-                return file.widths.count(file.config(task, file.changes(other, task, grid=grid)))
-
-            config = file.widths.match(config, target())
-            ignored -= {key for key in ignored & shared.keys() if target(key) != target()}
-    except UsageError as error:
-        raise UsageError(f"{describe(variant, task, chosen)}: {error}") from None
-    settings = {key: checked.get(key, v) for key, v in chosen.items() if key not in ignored}
-    slug = (
-        re.sub(r"[^a-z0-9]+", "-", f"{variant} {task or ''}".lower())[:32].strip("-") or "variant"
-    )
-    configs = [config.model_copy(update={"seed": seed}) for seed in file.seeds]
-    return [
-        Trial(variant, c.seed, sample, settings, c, f"{slug}-seed{c.seed}-{digest(c)}", task)
-        for c in configs
-    ]
-
-
-def share_runs(trials: list[Trial]) -> list[Trial]:
+def _share_runs(trials: list[Trial]) -> tuple[Trial, ...]:
     """Trials that would learn the same get one run, which writes to the loggers of all."""
     keys = [trial.name.rpartition("-")[2] for trial in trials]
     runs: dict[str, Trial] = {}
     for key, trial in zip(keys, trials, strict=True):
-        a, b = runs.setdefault(key, trial).config, trial.config
-        loggers, board = tuple(dict.fromkeys(a.loggers + b.loggers)), a.tensorboard or b.tensorboard
-        both = a.model_copy(update={"loggers": loggers, "tensorboard": board})
-        runs[key] = replace(runs[key], config=both)
+        first = runs.setdefault(key, trial).config
+        loggers = tuple(dict.fromkeys(first.loggers + trial.config.loggers))
+        runs[key] = replace(runs[key], config=first.model_copy(update={"loggers": loggers}))
     kept: dict[tuple[str, str | None, str], Trial] = {}
     for key, trial in zip(keys, trials, strict=True):
         shared = replace(trial, name=runs[key].name, config=runs[key].config)
         kept.setdefault((trial.variant, trial.task, key), shared)
-    return list(kept.values())
+    return tuple(kept.values())
 
 
 def describe(variant: str, task: str | None, settings: Mapping[str, Any]) -> str:
     """How messages name a trial."""
     name = f"variant {variant}" + (f" on task {task}" if task else "")
     return ", ".join([name, *(f"{key}={value}" for key, value in settings.items())])
-
-
-def _expand(file: StudyFile, search: RandomSearch) -> Iterator[Trial]:
-    for (variant, task), values, sample in itertools.product(
-        file.pairs(), itertools.product(*file.grid.values()), range(search.samples)
-    ):
-        point, drawn = dict(zip(file.grid, values, strict=True)), search.draw(sample)
-        yield from make_trials(
-            file, variant, task, sample if drawn else None, grid=point, random=drawn
-        )

@@ -1,10 +1,11 @@
-"""The files of a sweep's folder.
+"""The files of a study's folder.
 
+defaults.json           the defaults and presets that the folder began with
 sweep.json              the trials of the study that was last swept here
 results.csv             a row for each of them
 trials/NAME/            a run folder
 trials/NAME/trial.json  how that run ended, once it has
-trials/NAME/code.json   hashes of the user's own code, as it was when the run began
+trials/NAME/code.json   hashes of the user's own code and of init_from, as the run found them
 
 Tuning sweeps its winners there, and adds:
 
@@ -18,26 +19,27 @@ import json
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
-from functools import cache
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
-from pydantic import ConfigDict, TypeAdapter
+from pydantic import ConfigDict
 
+from gtrxl.config.files import flatten
 from gtrxl.config.schema import Config
 from gtrxl.errors import UsageError
+from gtrxl.formats import studies
 from gtrxl.storage.files import write_file
 from gtrxl.storage.folder import CONFIG, read_metrics
 from gtrxl.storage.metrics import Metrics, final_return
 from gtrxl.study.curves import last_step, steps_per_second
+from gtrxl.study.defaults import Defaults
 from gtrxl.study.identity import digest, require_same, stored_digest
+from gtrxl.study.schema import adapter
 from gtrxl.study.spec import Study, Trial
 
-FORMAT = 1
 MANIFEST, RESULTS, LOCK, TRIALS = "sweep.json", "results.csv", ".sweep.lock", "trials"
-ENDING, CODE = "trial.json", "code.json"
+DEFAULTS, ENDING, CODE = "defaults.json", "trial.json", "code.json"
 SEARCH, DRAWS, SAMPLES, WINNERS = "search", "draws.json", "tuning.csv", "winners.json"
 
 T = TypeVar("T")
@@ -58,18 +60,23 @@ class Entry:
     settings: dict[str, Any]
     env: str
     task: str | None = None
+    evaluation: str = ""
 
     __pydantic_config__ = ConfigDict(extra="forbid")  # a damaged key must not become a default
 
-    @classmethod
-    def of(cls, trial: Trial) -> Self:
-        same = trial.name, trial.variant, trial.seed, trial.sample, trial.settings
-        return cls(*same, env_label(trial.config), trial.task)
+
+def env_label(config: Config, name: str | None = None) -> str:
+    """The environment, with whatever else decides what a return is a return of."""
+    words = [f"{key}={value!r}" for key, value in sorted(config.env.kwargs.items())]
+    if config.env.episodes_per_task > 1:
+        words.append(f"episodes_per_task={config.env.episodes_per_task}")
+    return (name or config.env.id or "own environment") + f" ({', '.join(words)})" * bool(words)
 
 
-def env_label(config: Config) -> str:
-    arguments = ", ".join(f"{key}={value!r}" for key, value in sorted(config.env.kwargs.items()))
-    return (config.env.id or "own environment") + (f" ({arguments})" if arguments else "")
+def evaluation_label(config: Config) -> str:
+    """What decides the value of an `eval/` metric, besides the agent and `env_label`."""
+    changed = config.eval.model_dump(exclude={"every", "num_episodes"}, exclude_defaults=True)
+    return ", ".join(f"eval.{key}={value!r}" for key, value in sorted(flatten(changed).items()))
 
 
 @dataclass(frozen=True)
@@ -84,7 +91,10 @@ class Manifest:
 
     @classmethod
     def of(cls, study: Study) -> Self:
-        entries = [Entry.of(trial) for trial in study.trials]
+        entries = []
+        for t in study.trials:
+            where = env_label(t.config), t.task, evaluation_label(t.config)
+            entries.append(Entry(t.name, t.variant, t.seed, t.sample, t.settings, *where))
         return cls(list(study.grid_keys), list(study.random_keys), entries)
 
 
@@ -113,33 +123,48 @@ class Ending:
 
 @dataclass(frozen=True)
 class Code:
-    hashes: dict[str, str]  # by `package.module:Name`
+    hashes: dict[str, str]
 
 
 @dataclass(frozen=True)
 class Draws:
-    searches: dict[str, list[dict[str, int | float]]]  # what Optuna chose, by a hash of the search
+    searches: dict[str, studies.Draws]  # what Optuna chose, by a hash of the search
+    unclaimed: list[studies.Draws] = field(default_factory=list)
 
 
 def run_dir(out: Path, name: str) -> Path:
     return out / TRIALS / name
 
 
-def locate(trials: Iterable[Trial], out: Path) -> tuple[Trial, ...]:
-    """Each trial, named after the folder that already holds it if one does."""
-    folders = defaultdict[str | None, list[Path]](list)
-    for folder in sorted((out / TRIALS).glob("*/")):
-        for key in {stored_digest(folder), folder.name.rpartition("-")[2]}:
-            folders[key].append(folder)
+class Index:
+    """The runs in a folder by their configs, each of which is read once."""
 
-    def located(trial: Trial) -> Trial:
-        if not (found := folders[digest(trial.config)]):
-            return trial
-        best = max(found, key=lambda f: (read_ending(out, f.name).settled, f.name == trial.name))
-        require_same(best, trial.config)
+    def __init__(self, out: Path) -> None:
+        self.out, self._folders = out, defaultdict[str | None, list[Path]](list)
+        for file in sorted((out / TRIALS).glob(f"*/{CONFIG}")):
+            self._folders[stored_digest(file.parent)].append(file.parent)
+
+    def has(self, trial: Trial) -> bool:
+        return bool(self._folders[digest(trial.config)])
+
+    def locate(self, trial: Trial) -> Trial:
+        """The trial, named after the folder that holds it or will."""
+        if not (found := self._folders[digest(trial.config)]):
+            stem = trial.name.rpartition("-")[0]
+            unreadable = [f for f in self._folders[None] if f.name.startswith(f"{stem}-")]
+            for folder in (*unreadable, run_dir(self.out, trial.name)):
+                require_same(folder, trial.config)
+            found.append(run_dir(self.out, trial.name))
+        best = max(found, key=lambda f: (read_ending(f).settled, f.name == trial.name))
         return replace(trial, name=best.name)
 
-    return tuple(map(located, trials))
+
+def read_defaults(out: Path) -> Defaults:
+    """Those of a new folder are today's."""
+    if stored := _read_or(out / DEFAULTS, Defaults):
+        return stored
+    implied = studies.implied_defaults(out)
+    return Defaults(**implied) if implied else Defaults.today()
 
 
 def read_manifest(out: Path) -> Manifest:
@@ -153,48 +178,46 @@ def read_manifest(out: Path) -> Manifest:
         raise Damaged(f"{error}. {advice}") from None
 
 
-def read_ending(out: Path, name: str) -> Ending:
+def read_ending(folder: Path) -> Ending:
     """Without its record a trial is pending, and the next sweep makes it again from the run."""
-    return _read_or(run_dir(out, name) / ENDING, Ending())
+    return _read_or(folder / ENDING, Ending) or Ending()
 
 
-def read_trial(out: Path, name: str) -> Metrics:
-    folder = run_dir(out, name)
+def read_trial(folder: Path) -> Metrics:
     return read_metrics(folder) if (folder / CONFIG).is_file() else {}
 
 
-def read_code(out: Path, name: str) -> Code:
-    return _read_or(run_dir(out, name) / CODE, Code({}))
+def read_hashes(folder: Path) -> dict[str, str]:
+    return (_read_or(folder / CODE, Code) or Code({})).hashes
 
 
 def read_draws(out: Path) -> Draws:
-    return _read_or(out / DRAWS, Draws({}))
+    return _read_or(out / DRAWS, Draws) or Draws({})
 
 
-def write_record(path: Path, record: Manifest | Ending | Code | Draws) -> None:
-    write_file(path, json.dumps({"format": FORMAT, **asdict(record)}, indent=1) + "\n")
+def write_record(path: Path, record: Defaults | Manifest | Ending | Code | Draws) -> None:
+    write_file(path, json.dumps({"format": studies.VERSION, **asdict(record)}, indent=1) + "\n")
 
 
-def _read_or(path: Path, default: T) -> T:
+def _read_or(path: Path, kind: type[T]) -> T | None:
     try:
-        return _read(path, type(default)) if path.exists() else default
+        return _read(path, kind) if path.exists() else None
     except Damaged as error:
         warnings.warn(f"{error}. It will be written again", stacklevel=3)
-        return default
+        return None
 
 
 def _read(path: Path, kind: type[T]) -> T:
     try:
         data = dict(json.loads(path.read_bytes()))
-        if (version := int(data.pop("format"))) <= FORMAT:
-            record = _adapter(kind).validate_python(data)
-            if asdict(record).keys() == data.keys():
+        if (version := int(data.pop("format"))) <= studies.VERSION:
+            data = studies.upgraded_record(version, data)
+            if asdict(record := adapter(kind).validate_python(data)).keys() == data.keys():
                 return record
     except (OSError, ValueError, LookupError, TypeError):
-        version = FORMAT
-    if version > FORMAT:
-        raise UsageError(f"{path} has format {version}, and this gtrxl reads {FORMAT}: upgrade it")
+        version = studies.VERSION
+    if version > studies.VERSION:
+        raise UsageError(
+            f"{path} has format {version}, and this gtrxl reads up to {studies.VERSION}: upgrade it"
+        )
     raise Damaged(f"{path} is damaged")
-
-
-_adapter: Any = cache(TypeAdapter)

@@ -1,33 +1,32 @@
-"""`tune`: search for each variant's best settings, then sweep the winners on fresh seeds.
+"""`tune`: search for each variant's best hyperparameters, then sweep the winners on fresh seeds.
 
 Samples are drawn and judged in rounds, from scores that are read off the run folders. So the
 result does not depend on the workers, and a second call retraces the first without training.
 """
 
-import json
+import math
 from collections.abc import Mapping
 from concurrent.futures import Executor
-from os import PathLike
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 from tqdm import tqdm
 
-from gtrxl.config.files import read_file
-from gtrxl.config.names import name_of
 from gtrxl.errors import UsageError
-from gtrxl.storage.files import claim, write_file
-from gtrxl.study import jobs, runner, scheduling, sources, store
-from gtrxl.study.curves import last_step
-from gtrxl.study.files import StudyFile
+from gtrxl.formats.studies import claim_draws
+from gtrxl.storage.files import PathLike, claim, write_file
+from gtrxl.study import runner, scheduling, store
+from gtrxl.study.files import Source, StudyFile
+from gtrxl.study.identity import to_json
+from gtrxl.study.pruning import Pruning, steps_at
 from gtrxl.study.results import Results
-from gtrxl.study.search import Options, Sample, Search
-from gtrxl.study.spec import Study, Trial, cell
+from gtrxl.study.search import Sample, Search
+from gtrxl.study.sources import Sources
+from gtrxl.study.spec import Planner, cell
 from gtrxl.study.tables import Record, Table, to_csv
 from gtrxl.study.widths import WIDTH
-
-SHARES = (0.25, 0.5, 1)  # of its steps, after each of which a sample is scored
 
 
 class Tuning(Results):
@@ -42,20 +41,21 @@ class Tuning(Results):
 
     def _winners(self) -> Table:
         keys = [key for key in self.samples[0] if key not in ("status", "winner", "error", "runs")]
-        return Table.of(keys, ([row[key] for key in keys] for row in self.winners))
+        return Table.of(self.winners, keys)
 
     def _repr_html_(self) -> str:
         return self._winners().html() + super()._repr_html_()
 
 
 def tune(
-    study: Mapping[str, Any] | str | PathLike[str],
-    out: str | PathLike[str],
+    study: Mapping[str, Any] | PathLike,
+    out: PathLike,
     *,
     workers: int | None = None,
     executor: Executor | None = None,
     scheduler: str | None = None,
     progress: bool = True,
+    accept_changes: bool = False,
 ) -> Tuning:
     """Tune every variant on every task with the same budget, and sweep the winners into `out`.
 
@@ -63,99 +63,121 @@ def tune(
     call goes on where the first stopped.
     """
     backend = scheduling.Backend(workers, executor, scheduler)
-    folder, file = Path(out).expanduser().absolute(), StudyFile.read(study)
-    searches = plan_searches(file)
+    folder = Path(out).expanduser().absolute()
+    source = replace(Source.of(study), defaults=store.read_defaults(folder))
+    searches = plan_searches(file := StudyFile(source))
     for name in (store.SAMPLES, store.WINNERS):
         if (folder / name).exists() and not (folder / store.SEARCH).is_dir():
             raise UsageError(f"{folder} has a {name} that no tuning wrote: choose another folder")
-    options = searches[0].options
-    at_once = max(min(options.parallel, options.samples) * len(options.seeds), len(file.seeds))
+    index, draws = store.Index(folder / store.SEARCH), store.read_draws(folder / store.SEARCH)
+    for search in searches:
+        if search.key not in draws.searches:
+            has_run = partial(search.gives, test=index.has)
+            draws.searches[search.key] = claim_draws(draws.unclaimed, has_run)
+        if not draws.searches[search.key]:
+            list(search.combinations())
+
+    options, budget, sources = searches[0].options, searches[0].budget, Sources(accept_changes)
+    at_once = max(min(options.parallel, budget) * len(options.seeds), len(file.seeds))
     probes = [trial for search in searches for trial in search.probes]
-    with runner.working_in(folder, backend, probes, at_once * len(searches)) as pool:
+    with runner.working_in(folder, file.defaults, backend, probes, at_once * len(searches)) as pool:
         with (
-            claim(folder / store.SEARCH / store.LOCK),
-            scheduling.progress_bar("sample", options.samples * len(searches), 0, progress) as bar,
+            claim(index.out / store.LOCK),
+            scheduling.progress_bar("sample", budget * len(searches), 0, progress) as bar,
         ):
-            _search(searches, folder, pool, bar)
-        write_file(folder / store.WINNERS, _winners(file, searches))
-        winners = Study.from_dict(read_file(folder / store.WINNERS, max_bytes=2**26))
-        runner.train_missing(*runner.find_missing(winners, folder), folder, pool, progress)
+            for first in range(0, budget, options.parallel):
+                batch = _draw(searches, min(options.parallel, budget - first), draws, index)
+                _train(batch, index.out, sources, pool, bar)
+                options.require_among({key: None for search in searches for key in search.logged})
+                write_file(folder / store.SAMPLES, to_csv(_rows(searches)))
+                bar.update(len(batch))
+        write_file(folder / store.WINNERS, to_json(table := _winners(file, searches), indent=2))
+        winners = Planner(StudyFile(replace(source, table=table))).study()
+        runner.train_missing(*runner.find_missing(winners, folder), folder, sources, pool, progress)
     return Tuning(folder, _rows(searches))
 
 
 def plan_searches(file: StudyFile) -> list[Search]:
-    options = Options.of(file)
-    return [Search(file, variant, task, options) for variant, task in file.pairs()]
+    planner = Planner(file)
+    return [Search(planner, variant, task) for variant, task in file.pairs()]
 
 
-def _search(searches: list[Search], out: Path, pool: Executor, bar: tqdm) -> None:
-    options, folder = searches[0].options, out / store.SEARCH
-    draws, logged = store.read_draws(folder), dict[str, None]()
-    for first in range(0, options.samples, options.parallel):
-        count = min(options.parallel, options.samples - first)
-        batch = [
-            (search, search.ask(draws.searches.setdefault(search.key, [])))
-            for search in searches
-            for _ in range(count)
-        ]
-        store.write_record(folder / store.DRAWS, draws)
-        located = iter(store.locate([t for _, sample in batch for t in sample.trials], folder))
-        for _, sample in batch:
-            sample.trials = [next(located) for _ in sample.trials]
-        sources.track([trial for _, sample in batch for trial in sample.trials], folder)
-        for share in SHARES if options.prune else (1,):
-            pending = [(search, sample) for search, sample in batch if sample.status == "pending"]
-            trials = {trial.name: trial for _, sample in pending for trial in sample.trials}
-            todo = [trial for trial in trials.values() if _lacks(trial, share, folder)]
-            scheduling.run(pool, todo, folder, bar, share)
-            for search, sample in pending:
-                logged |= _judge(search, sample, share, folder)
-        options.measure.require_among(logged)
-        write_file(out / store.SAMPLES, to_csv(_rows(searches)))
-        bar.update(len(batch))
+class Attempt(NamedTuple):
+    search: Search
+    sample: Sample
+    pruning: Pruning
 
 
-def _lacks(trial: Trial, share: float, out: Path) -> bool:
-    if store.read_ending(out, trial.name).settled:
-        return False
-    return share == 1 or last_step(store.read_trial(out, trial.name)) < jobs.steps_at(trial, share)
+def _draw(
+    searches: list[Search], count: int, draws: store.Draws, index: store.Index
+) -> list[Attempt]:
+    batch = []
+    for search in searches:
+        pruning = search.pruning()
+        for _ in range(count):
+            sample = search.ask(draws.searches[search.key])
+            sample.trials = [index.locate(trial) for trial in sample.trials]
+            batch.append(Attempt(search, sample, pruning))
+    store.write_record(index.out / store.DRAWS, draws)
+    return batch
 
 
-def _judge(search: Search, sample: Sample, share: float, out: Path) -> dict[str, None]:
-    """Tell the search how the sample stood after this share of its steps. Returns what it logs."""
-    scores, logged = [], dict[str, None]()
-    for trial in sample.trials:
-        metrics, steps = store.read_trial(out, trial.name), jobs.steps_at(trial, share)
-        if last_step(metrics) < steps:
-            ending = store.read_ending(out, trial.name)
-            error = ending.error or f"the metrics of {trial.name} end early: delete its folder"
-            search.end(sample, "diverged" if ending.diverged else "failed", error)
-            return logged
-        so_far = metrics["global_step"] <= steps
-        scores.append(search.options.measure({key: x[so_far] for key, x in metrics.items()}))
-        logged |= dict.fromkeys(metrics)
-    sample.steps = steps
-    search.tell(sample, float(np.mean(scores)), share)
-    return logged
+def _train(batch: list[Attempt], out: Path, sources: Sources, pool: Executor, bar: tqdm) -> None:
+    """A run stops where it falls behind, and goes on after all if its sample's mean did not."""
+    trials = [trial for attempt in batch for trial in attempt.sample.trials]
+    for first in (True, False):
+        batch = [attempt for attempt in batch if not _judge(*attempt, out, retry=first)]
+        lacking = {t.name: t for attempt in batch for t in attempt.sample.trials}.values()
+        todo = [t for t in lacking if not store.read_ending(store.run_dir(out, t.name)).settled]
+        rules = {t.name: attempt.pruning for attempt in batch for t in attempt.sample.trials}
+        if first:
+            sources.track(trials, todo, out)
+        scheduling.run(pool, todo, out, bar, rules if first else {})
+    for attempt in batch:
+        _judge(*attempt, out, retry=False)
+
+
+def _judge(search: Search, sample: Sample, pruning: Pruning, out: Path, retry: bool) -> bool:
+    """End the sample if its folders say how it went, and return whether it has ended."""
+    if sample.status != "pending":
+        return True
+    folders = [store.run_dir(out, trial.name) for trial in sample.trials]
+    runs, endings = list(map(store.read_trial, folders)), list(map(store.read_ending, folders))
+    sample.scores = pruning.scores(sample.trials[0].config, runs)
+    search.logged |= dict.fromkeys(key for run in runs for key in run)
+    failures = [ending for ending in endings if ending.diverged or (ending.error and not retry)]
+    if pruning.is_behind(sample.scores):
+        search.end(sample, "pruned")
+    elif 1 in sample.scores and math.isnan(sample.scores[1]):
+        search.end(sample, "failed", f"there is no {search.options.noun} in the steps that count")
+    elif 1 in sample.scores:
+        search.end(sample, "done")
+    elif failures:
+        search.end(sample, "diverged" if failures[0].diverged else "failed", failures[0].error)
+    elif all(ending.settled for ending in endings):
+        search.end(sample, "failed", "the metrics of its runs end early: delete their folders")
+    return sample.status != "pending"
 
 
 def _rows(searches: list[Search]) -> list[Record]:
-    keys, rows = dict.fromkeys(r.key for search in searches for r in search.ranges), []
+    keys, rows = dict.fromkeys(key for search in searches for key in search.ranges), []
     for search in searches:
         best = search.best()
         for sample in search.samples:
             settings = sample.trials[0].settings if sample.trials else sample.settings
+            share = max(sample.scores, default=0)
             row: Record = {} if search.task is None else {"task": search.task}
             row |= {"variant": search.variant, "sample": sample.number}
             row |= {key: cell(settings, key) for key in keys}
-            row |= {key: getattr(sample, key) for key in ("status", "score", "steps", "error")}
+            row |= {"status": sample.status, "score": sample.scores.get(share, math.nan)}
+            row["steps"] = share and steps_at(sample.trials[0].config, share)
             runs = " ".join(trial.name for trial in sample.trials)
-            rows.append(row | {"winner": sample is best, "runs": runs})
+            rows.append(row | {"error": sample.error, "winner": sample is best, "runs": runs})
     return rows
 
 
-def _winners(file: StudyFile, searches: list[Search]) -> str:
-    """A study file that needs no other."""
+def _winners(file: StudyFile, searches: list[Search]) -> dict[str, Any]:
+    """A study that needs no other file."""
     variants: dict[str, Any] = {}
     for search in searches:
         if (best := search.best()) is None:
@@ -168,9 +190,4 @@ def _winners(file: StudyFile, searches: list[Search]) -> str:
             variants[search.variant] = changes
         else:
             variants.setdefault(search.variant, {"tasks": {}})["tasks"][search.task] = changes
-    study = {"seeds": file.seeds, "base": file.base, "tasks": file.tasks, "variants": variants}
-    return json.dumps(study, indent=2, ensure_ascii=False, default=_plain) + "\n"
-
-
-def _plain(value: Any) -> Any:
-    return name_of("a setting", value) if callable(value) else value.tolist()
+    return {"seeds": file.seeds, "base": file.base, "tasks": file.tasks, "variants": variants}

@@ -6,6 +6,7 @@ from contextlib import closing
 
 from gtrxl.config.schema import Config
 from gtrxl.errors import UsageError
+from gtrxl.formats.studies import counted_with
 
 WIDTH, MAX_WIDTH = "core.embed_dim", 2**14
 TOLERANCE = 0.05
@@ -15,12 +16,12 @@ _SHAPING = {"env", "inputs", "encoder", "core", "actor_critic", "network"}
 class Widths:
     """It remembers its counts, since most trials of a study differ in nothing that shapes them."""
 
-    def __init__(self) -> None:
-        self._counts: dict[str, int] = {}
+    def __init__(self, version: int) -> None:
+        self._version, self._counts = version, dict[str, int]()
 
     def count(self, config: Config) -> int:
         if (key := config.model_dump_json(include=_SHAPING)) not in self._counts:
-            self._counts[key] = _count(config)
+            self._counts[key] = _count(config.updated(counted_with(self._version)))
         return self._counts[key]
 
     def match(self, config: Config, target: int) -> Config:
@@ -52,13 +53,11 @@ def _count(config: Config) -> int:
     import jax
 
     from gtrxl.agents.build import build_model
-    from gtrxl.envs.factory import open_env
+    from gtrxl.envs.factory import open_as
 
-    env = config.env
-    options = env.kwargs, env.action_mask_key, env.num_symbols
     with (
         jax.default_device("cpu"),  # a GPU's memory is for the workers
-        closing(open_env(str(env.id), *options)) as factory,
+        closing(open_as(config.env, str(config.env.id), config.env.kwargs)) as factory,
     ):
         shapes = build_model(config, factory.spec).shapes
     return sum(leaf.size for leaf in jax.tree.leaves(shapes["params"]))

@@ -1,20 +1,30 @@
 """Tuning, with the real Optuna. One program is compiled, and every test trains it."""
 
+import io
 import json
 import math
+import shutil
 import sys
+from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
+from tqdm import tqdm
 
 import gtrxl
 from gtrxl.cli.studies import tune_command
 from gtrxl.errors import UsageError
 from gtrxl.storage.folder import read_metrics
-from gtrxl.study.files import StudyFile
+from gtrxl.storage.history import read_history
+from gtrxl.study import store, tuning
+from gtrxl.study.files import Source, StudyFile
+from gtrxl.study.pruning import Pruning
+from gtrxl.study.sources import Sources
 from gtrxl.study.tuning import plan_searches
 from tests.study.conftest import TINY, Inline, faulty_study
 
+ROOT = Path(__file__).parents[1]
 RATE = "ppo.learning_rate"
 STUDY = {
     "seeds": [0, 1],
@@ -22,6 +32,7 @@ STUDY = {
     "tune": {
         "samples": 6,
         "parallel": 3,
+        "prune": True,
         "metric": "losses/entropy",  # which falls with the rate, where a return would be noise
         "minimize": True,
         RATE: {"log_uniform": [1e-4, 1e-1]},
@@ -59,6 +70,7 @@ def test_poor_samples_are_pruned_and_the_best_wins(tuned):
     for row in tuned.samples:
         metrics = read_metrics(tuned.dir / "search" / "trials" / row["runs"])
         assert metrics["global_step"][-1] == row["steps"]
+        assert len(read_history(tuned.dir / "search" / "trials" / row["runs"])) == 1  # no pause
         assert (row["steps"] < 128) == (row["status"] == "pruned")
         assert row["score"] == pytest.approx(metrics["losses/entropy"][-1])
     for winner in tuned.winners:
@@ -83,7 +95,7 @@ def test_a_second_call_trains_nothing(tuned):
 def test_a_search_that_is_stopped_again_and_again_loses_nothing(tuned, tmp_path):
     def stop():
         stretches.append(None)
-        if len(stretches) in (2, 11):
+        if len(stretches) in (2, 5):
             raise KeyboardInterrupt
 
     study, stretches = STUDY | {"seeds": [0], "variants": {"plain": {}}}, []
@@ -92,7 +104,7 @@ def test_a_search_that_is_stopped_again_and_again_loses_nothing(tuned, tmp_path)
             tune(study, tmp_path, Inline(stop))
     samples = tune(study, tmp_path, Inline(stop)).samples
     assert [row | {"ppo.gamma": None} for row in samples] == tuned.samples[:6]
-    assert len(stretches) == sum({32: 1, 64: 2, 128: 3}[row["steps"]] for row in samples) + 1
+    assert len(stretches) == len(samples) + 1
 
 
 def test_each_task_has_its_own_winner_and_more_samples_keep_the_first(tmp_path):
@@ -121,14 +133,93 @@ def test_the_winners_keep_a_matched_width(tmp_path):
     )
 
 
+def search_of(study):
+    return plan_searches(StudyFile(Source.of(study)))[0]
+
+
+def finish(search, drawn, score):
+    sample = search.ask(drawn)
+    sample.scores = dict.fromkeys((0.25, 0.5, 1), score(sample.settings))
+    search.end(sample, "done")
+    return sample
+
+
 def test_the_sampler_closes_in_on_the_best():
-    [search, _] = plan_searches(StudyFile.read(with_tune(samples=40)))
-    misses, drawn = [], []
-    for _ in range(40):
-        sample = search.ask(drawn)
-        misses.append(abs(math.log10(sample.settings[RATE]) + 3.5))
-        search.tell(sample, misses[-1], share=1)
-    assert sorted(misses[20:])[10] < 0.5  # at random, the median miss is 1
+    search, drawn = search_of(with_tune(samples=40)), []
+    samples = [finish(search, drawn, lambda s: abs(math.log10(s[RATE]) + 3.5)) for _ in range(40)]
+    assert sorted(s.scores[1] for s in samples[20:])[10] < 0.5  # at random, the median miss is 1
+
+
+def test_no_config_is_tried_twice_while_others_remain():
+    ranges = {"core.gate": {"choice": ["gru", "residual"]}, "core.gate_bias": {"choice": [0, 1, 2]}}
+    tune = {"samples": 10, RATE: {"choice": [0.1, 0.2]}} | ranges
+    search, drawn = search_of({"base": {"env.id": "A-v0"}, "tune": tune}), []
+    names = [finish(search, drawn, lambda s: s[RATE]).trials[0].name for _ in range(10)]
+    assert len(set(names[:8])) == len(set(names)) == 8  # a residual has no bias
+
+
+def test_by_default_a_late_learner_is_not_pruned():
+    study = with_tune()
+    del study["tune"]["prune"]
+    for search, pruned in [(search_of(study), False), (search_of(STUDY), True)]:
+        drawn, steps = [], np.array([32, 64, 96, 128])
+        for _ in range(3):
+            config = finish(search, drawn, lambda s: 0.5).trials[0].config
+        late = {"global_step": steps, "losses/entropy": np.array([0.7, 0.7, 0.7, 0.1])}
+        scores = search.pruning().scores(config, [late])
+        assert scores == ({0.25: 0.7} if pruned else {1: 0.1})
+
+
+def test_a_seed_that_falls_behind_goes_on_if_its_samples_mean_does_not(tmp_path):
+    search = search_of(with_tune(seeds=[7, 8]))
+    sample = search.ask([{RATE: 1.0}])
+    runs = [gtrxl.train(trial.config, progress=False).metrics for trial in sample.trials]
+    early = [run["losses/entropy"][0] for run in runs]
+    pruning = Pruning(search.options, {0.25: (np.mean(early) + max(early)) / 2})
+    (tmp_path / store.LOCK).touch()
+    batch, bar = [tuning.Attempt(search, sample, pruning)], tqdm(disable=True)
+    tuning._train(batch, tmp_path, Sources(False), pool := Inline(), bar)
+    assert [trial.seed for trial in pool.trials] == [7, 8, 7 + np.argmax(early)]
+    assert sample.scores[1] == pytest.approx(np.mean([run["losses/entropy"][-1] for run in runs]))
+
+
+def test_a_tuning_of_the_first_format_is_retraced_without_training(tmp_path):
+    stored = Path(shutil.copytree(ROOT / "formats" / "study_v1_tuned", tmp_path / "stored"))
+    names = ("tuning.csv", "winners.json", "results.csv")
+    before = [(stored / "out" / name).read_text() for name in names]
+    for _ in range(2):
+        tune(stored / "study.toml", stored / "out", pool := Inline())
+        assert pool.trials == []
+        table = pd.read_csv(stored / "out" / "tuning.csv")
+        pd.testing.assert_frame_equal(table, pd.read_csv(io.StringIO(before[0])))
+        assert json.loads((stored / "out" / names[1]).read_text()) == json.loads(before[1])
+        assert (stored / "out" / names[2]).read_text() == before[2]
+
+
+def test_each_stored_config_is_read_once_however_many_rounds(tuned, monkeypatch):
+    read, real = [], store.stored_digest
+    monkeypatch.setattr(store, "stored_digest", lambda folder: read.append(folder) or real(folder))
+    tune(STUDY, tuned.dir)
+    assert len(read) == len(set(read)) == 12 + 4
+
+
+@pytest.mark.parametrize(
+    ("ranges", "message"),
+    [
+        ({"ppo.update_epochs": {"uniform": [1, 8]}}, r"ppo.update_epochs is 3\.2"),
+        (
+            {"core.embed_dim": {"choice": [48, 16]}, "core.num_heads": {"choice": [2, 3]}},
+            r"num_heads \(3\) must divide core.embed_dim \(16\)",
+        ),
+    ],
+)
+def test_samples_that_would_fail_are_found_before_any_trains(ranges, message, tmp_path):
+    study = {"base": {"env.id": "CartPole-v1"}, "tune": {"samples": 2} | ranges}
+    (file := tmp_path / "study.json").write_text(json.dumps(study))
+    for flags in (["--dry-run"], ["--out", str(tmp_path / "out")]):
+        with pytest.raises(UsageError, match=message):
+            tune_command([str(file), *flags])
+    assert list(tmp_path.iterdir()) == [file]
 
 
 def test_the_command_records_failures_and_tries_them_again(tmp_path, capsys):
@@ -155,9 +246,9 @@ def test_the_command_records_failures_and_tries_them_again(tmp_path, capsys):
         (STUDY | {"variants": {"v": {"env.id": "gtrxl/Absent-v0"}}}, "Absent"),
         (with_tune(seeds=[1]), "fresh seeds"),
         (with_tune(samples=10**9), "10,000"),
-        (with_tune(trials=3), "tune has no 'trials'"),
+        (with_tune(trials=3), "it has no 'trials'"),
         (with_tune(prune="no"), "true or false"),
-        (with_tune(score="last"), "final or best"),
+        (with_tune(score="last"), "'final' or 'best'"),
         (with_tune(total_timesteps={"choice": [1, 2]}), "same budget"),
         (with_tune(**{"ppo.gama": {"choice": [1]}}), "ppo.gamma"),
         (with_tune(**{"ppo.gae_lambda": {"uniform": [0.5, 2]}}), "ppo.gae_lambda is 2"),

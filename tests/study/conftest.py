@@ -75,6 +75,7 @@ def fake_sweep(tmp_path):
                         "charts/episodic_return": ending * update / 10,
                         "charts/episodes": 20,
                         "info/success": ending * (10 - update) / 1000,
+                        "eval/episodic_return": ending,
                         "time/elapsed": update / 2,
                     }
                     for update in np.arange(1, 11).tolist()

@@ -9,11 +9,13 @@ import pytest
 
 from gtrxl import Config
 from gtrxl.config.files import read_file
-from gtrxl.config.schema import CoreConfig
+from gtrxl.config.presets import PRESETS
 from gtrxl.errors import UsageError
 from gtrxl.storage.folder import read_metrics
-from gtrxl.study import Study, identity, jobs, load_results, report, spec, sweep
+from gtrxl.study import Study, defaults, jobs, load_results, report, store, sweep
+from gtrxl.study.identity import stored_config
 from gtrxl.study.reporting import figures
+from gtrxl.study.spec import plan
 from tests.study.conftest import Inline
 
 RELEASED = Path(__file__).parents[1] / "formats" / "study_v1"
@@ -42,33 +44,43 @@ def assert_nothing_trains(study, out):
         {},
         {"variants": {"renamed": PLAIN, "this too": FAST}},
         {"variants": {"plain": {"checkpoint_every": 7}, "Fast rate": {"ppo": FAST["ppo"]}}},
-        {"base": STUDY["base"] | {"check_memory": False, "tensorboard": True}},
+        {"base": STUDY["base"] | {"check_memory": False, "loggers": ["tensorboard"]}},
     ],
 )
 def test_a_released_folder_trains_nothing_again(out, changes):
     assert_nothing_trains(STUDY | changes, out)
 
 
-def test_trials_have_the_names_that_the_release_gave_them(out):
-    assert all((out / "trials" / t.name).is_dir() for t in Study.from_dict(STUDY).trials[:2])
+@pytest.mark.parametrize("name", ["study_v1", "study_v1_general"])
+def test_added_seeds_get_the_settings_of_the_stored_ones(name, tmp_path):
+    out = Path(shutil.copytree(RELEASED.with_name(name) / "out", tmp_path / "out"))
+    study = read_file(RELEASED.with_name(name) / "study.toml")
+    for spelling in (study, Study.from_dict(study)):  # the second finds the folder rewritten
+        assert_nothing_trains(spelling, out)
+    stored = {row["variant"]: out / "trials" / row["run"] for row in load_results(out).rows}
+    for trial in plan(study | {"seeds": [7]}, store.read_defaults(out)).trials:
+        old = stored_config(stored[trial.variant])
+        assert trial.config == old.updated({"seed": 7})
 
 
-def test_a_new_setting_counts_only_once_it_is_changed(out, monkeypatch):
-    class LaterCore(CoreConfig):
-        novelty: float = 0.5
+def test_a_folder_of_the_first_format_takes_a_newer_setting(out):
+    study = STUDY | {"variants": {"new": {"inputs.normalize_obs": "auto", "env.text_features": 8}}}
+    config = plan(study, store.read_defaults(out)).trials[0].config
+    assert (config.inputs.normalize_obs, config.env.text_features) == ("auto", 8)
 
-    class Later(Config):
-        core: LaterCore = LaterCore()
-        fashion: tuple[str, ...] = ()
 
-    first = Study.from_dict(STUDY).trials[0]
-    for module in (spec, identity):
-        monkeypatch.setattr(module, "Config", Later)
-    assert_nothing_trains(STUDY, out)
-    for changed in ({"fashion": ("hats",)}, {"core": LaterCore(novelty=1)}):
-        config = Later.from_dict(first.config.to_dict())
-        assert identity.digest(config) == identity.digest(first.config)
-        assert identity.digest(config.model_copy(update=changed)) != identity.digest(config)
+def test_a_folder_keeps_its_defaults_and_presets_when_todays_change(tiny, tmp_path, monkeypatch):
+    study = {"base": tiny | {"total_timesteps": 32}}
+    with monkeypatch.context() as earlier:
+        then = Config.from_dict({"ppo.clip_coef": 0.3})
+        earlier.setattr(defaults, "Config", lambda: then)
+        earlier.setitem(PRESETS, "cue", {"ppo.gamma": 0.25})
+        store.write_record(tmp_path / store.DEFAULTS, defaults.Defaults.today())
+    study["base"]["preset"] = "cue"
+    sweep(Study.from_dict(study), tmp_path, executor=(pool := Inline()), progress=False)
+    [ppo] = [trial.config.ppo for trial in pool.trials]
+    assert (ppo.clip_coef, ppo.gamma, ppo.vf_coef) == (0.3, 0.25, Config().ppo.vf_coef)
+    assert_nothing_trains(study, tmp_path)
 
 
 def test_a_released_folder_has_a_report(out):
@@ -130,8 +142,9 @@ def test_a_half_finished_trial_goes_on_under_a_new_name_and_new_bookkeeping(out)
 def test_a_folder_that_holds_another_run_is_refused(out, tmp_path, monkeypatch, finished):
     (tmp_path / "planted.py").write_text("")
     monkeypatch.syspath_prepend(tmp_path)
-    trial = Study.from_dict(STUDY).trials[0]
-    file = out / "trials" / trial.name / "config.json"
+    trial = plan(STUDY, store.read_defaults(out)).trials[0]
+    folder = (out / "trials" / load_results(out).rows[0]["run"]).rename(out / "trials" / trial.name)
+    file = folder / "config.json"
     theirs = json.dumps(trial.config.updated({"core.kind": "planted:Core"}).to_dict())
     file.write_text(theirs)
     if not finished:
@@ -142,6 +155,12 @@ def test_a_folder_that_holds_another_run_is_refused(out, tmp_path, monkeypatch, 
     assert "is not the config" in jobs.run_trials([trial], out)[0].error  # a worker looks again
     assert "planted" not in sys.modules
     assert file.read_text() == theirs
+
+
+def test_a_trial_whose_config_is_damaged_is_not_trained_again_in_silence(out):
+    (out / "trials" / load_results(out).rows[0]["run"] / "config.json").write_text("{")
+    with pytest.raises(UsageError, match="is not the config"):
+        sweep(STUDY, out, executor=Inline(), progress=False)
 
 
 @pytest.mark.parametrize("damage", [lambda text: text[:200], lambda t: t.replace("seed", "seed?")])

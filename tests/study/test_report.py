@@ -9,11 +9,13 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import gtrxl
 from gtrxl.cli.studies import report_command
 from gtrxl.errors import UsageError
-from gtrxl.study import load_results, report
+from gtrxl.study import load_results, report, store
 from gtrxl.study.reporting import figures
 from gtrxl.study.store import Ending
+from tests.study.conftest import TINY
 
 SEEDS = list(range(5))
 VARIANTS = {"gtrxl": {}, "trxl": {"core.gate": "residual"}}
@@ -74,9 +76,11 @@ def test_failed_and_unfinished_trials_are_counted(fake_sweep, drawn):
     made = report(load_results(out), threshold=1)
     some, none = made.rows
     keys = ["trials", "done", "failed", "pending", "divergence_rate", "too_few", "iqm", "reached"]
-    assert [some[key] for key in keys] == [5, 2, 2, 1, 0.25, True, 7, 1]
+    halfway = pytest.approx((7 + 0.7) / 2)  # the diverged one counts as the first tenth of the 7
+    assert [some[key] for key in keys] == [5, 2, 2, 1, 0.25, True, halfway, 1]
     assert none["divergence_rate"] == 1
-    assert np.isnan([some["iqm_low"], none["iqm"]]).all()
+    assert np.isnan(some["iqm_low"])
+    assert none["iqm"] == pytest.approx(0.7)
     assert none["improvement"] == 0.25  # it ties with the one that diverged, and loses to the 7
     for words in ("7 of 10 trials failed", "1 of 10 trials have not", "no score", "Too few seeds"):
         for name in ("report.html", "summary.md", "summary.tex"):
@@ -96,7 +100,36 @@ def test_a_diverged_seed_ranks_last(fake_sweep, minimize):
     made = report(out, minimize=minimize)
     for row in (made.rows[1], made.overall[1]):
         assert row["improvement_low"] < row["improvement"] == 0.5 < row["improvement_high"]
-    assert by_method(made.overall, "iqm") == {"gtrxl": 0, "trxl": 1}
+    assert by_method(made.overall, "iqm") == {"gtrxl": 0, "trxl": 0.5}
+
+
+def test_law_11_diverging_earns_no_score(fake_sweep, monkeypatch):
+    def score(trial):
+        if trial.variant == "gtrxl":
+            return 60
+        return 100 if trial.seed < 2 else Ending("failed", diverged=True)
+
+    shown = []
+    monkeypatch.setattr(
+        figures, "render", lambda n, groups: shown.append(groups) or {f"{n}.png": b""}
+    )
+    made = report(fake_sweep({"seeds": SEEDS, "variants": VARIANTS}, score))
+    steady, wild = made.rows
+    assert (wild["median"], wild["mean"]) == (6, pytest.approx((2 * 100 + 3 * 6) / 5))
+    assert wild["iqm"] < steady["iqm"] == 60
+    assert shown[0][1].curves()[1][-1].tolist() == [100, 100, 6, 6, 6]
+
+
+def test_a_run_whose_last_episodes_do_not_end_is_scored_and_the_report_says_so(fake_sweep):
+    out = fake_sweep({}, lambda trial: 10)
+    [folder] = (out / "trials").iterdir()
+    rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    rows[-1] |= {"charts/episodes": 0, "charts/episodic_return": None}
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    store.write_record(folder / store.ENDING, Ending("done", steps=1000))
+    made = report(out)
+    assert load_results(out).rows[0]["final_return"] == made.rows[0]["iqm"] == 9
+    assert "no episode ended in the last window" in made.notes[0]
 
 
 @pytest.mark.parametrize(("seeds", "kind"), [(3, "range"), (5, "range"), (6, "95% bootstrap")])
@@ -146,8 +179,86 @@ def test_run_folders_are_grouped_by_what_differs(fake_sweep, tmp_path):
     assert by_method(named.rows, "improvement")["new"] == 0
 
     copy = shutil.copytree(theirs[0], tmp_path / "copy")
-    with pytest.warns(UserWarning, match="one config and one seed"):
-        report([theirs[0], copy])
+    assert report([theirs[0], copy]).rows[0]["trials"] == 1
+    (file := copy / "metrics.jsonl").write_text(file.read_text().replace(": 0.5}", ": 0.4}"))
+    with pytest.warns(UserWarning, match="copy is left out.*the same settings and seed"):
+        assert report([theirs[0], copy]).rows[0]["trials"] == 1
+
+
+@pytest.fixture
+def plain_runs(fake_sweep, tmp_path):
+    """Finished runs of one config, of ten updates, each with these entries in its history."""
+
+    def write(*histories):
+        base = {"env.id": "A-v0", "total_timesteps": 1000, "rollout.num_envs": 1}
+        base["rollout.num_steps"] = 100
+        out = fake_sweep({"seeds": range(len(histories)), "base": base}, lambda t: 10 + t.seed)
+        runs = sorted((out / "trials").rename(tmp_path / "runs").iterdir())
+        for run, entries in zip(runs, histories, strict=True):
+            start = {"from_update": 0, "env": {"id": "A-v0"}}
+            lines = [json.dumps(start | entry) + "\n" for entry in entries]
+            (run / "history.jsonl").write_text("".join(lines))
+        return runs
+
+    return write
+
+
+def own(part, name, code):
+    return {"own_parts": {part: name}, "own_code": {part: code}}
+
+
+def test_law_11_runs_are_pooled_only_if_all_but_the_seed_is_the_same(plain_runs):
+    maze, other_maze = own("env", "maze", "a" * 12), own("env", "maze", "b" * 12)
+    runs = plain_runs(
+        [maze],
+        [maze, maze | {"from_update": 4}],
+        [other_maze],
+        [{"own_parts": {"env": "older"}}],
+        [{}],
+        [own("optimizer", "sgd", "c")],
+        [{"env": {"id": "B-v0"}}, {"from_update": 5}],
+    )
+    made = report(runs, score="best", minimize=True)
+    found = [(row["env"], re.sub(r" #\w+", "", row["method"]), row["mean"]) for row in made.rows]
+    assert found == [
+        ("maze #aaaaaa", "runs", pytest.approx(1.05)),
+        ("maze #bbbbbb", "runs", pytest.approx(1.2)),
+        ("older", "runs", pytest.approx(1.3)),
+        ("A-v0", "runs", pytest.approx(1.4)),
+        ("A-v0", "optimizer=sgd", pytest.approx(1.5)),
+        ("A-v0", "after=B-v0 until update 5", pytest.approx(9.6)),  # none of B's returns
+    ]
+
+
+def test_returns_over_different_numbers_of_episodes_are_not_compared(fake_sweep):
+    variants = {"one": {}, "five": {"env.episodes_per_task": 5}}
+    made = report(fake_sweep({"variants": variants}, lambda trial: 1))
+    assert [(row["env"], row["baseline"]) for row in made.rows] == [
+        ("CartPole-v1", None),
+        ("CartPole-v1 (episodes_per_task=5)", None),
+    ]
+
+
+def test_evaluations_by_different_protocols_are_not_compared(fake_sweep):
+    variants = {"greedy": {}, "sampled": {"eval.deterministic": False}}
+    out = fake_sweep({"variants": variants}, lambda trial: 1)
+    assert report(out).rows[1]["baseline"] == "greedy"
+    row = report(out, metric="eval/episodic_return").rows[1]
+    assert (row["env"], row["baseline"]) == ("CartPole-v1, eval.deterministic=False", None)
+
+
+def test_runs_are_reported_with_or_without_a_folder_and_one_that_diverged_says_so(
+    tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    unsaved = gtrxl.train(TINY, progress=False)
+    with pytest.raises(gtrxl.DivergedError):
+        gtrxl.train(TINY | {"ppo.learning_rate": 1e30}, "wild", progress=False)
+    made = report({"tame": [unsaved, unsaved.save("saved")], "wild": "wild"})
+    counts = [(row["done"], row["diverged"], row["pending"]) for row in made.rows]
+    assert counts == [(1, 0, 0), (0, 1, 0)]
+    assert made.rows[0]["mean"] == unsaved.final_return
+    assert made.paths["summary.csv"] == tmp_path / "report" / "summary.csv"
 
 
 def test_run_folders_give_what_their_sweep_recorded(tmp_path):
@@ -225,11 +336,12 @@ def test_names_stay_text_in_every_format(fake_sweep, drawn):
 def test_pandas_takes_the_rows_as_they_are(fake_sweep):
     grid = {"encoder.hidden_dims": [[8], [8, 8]]}
     results = load_results(fake_sweep({"seeds": [0, 1], "grid": grid}, lambda t: 10 + t.seed))
-    means = pd.DataFrame(results.rows).groupby("encoder.hidden_dims").final_return.mean()
+    means = results.to_frame().groupby("encoder.hidden_dims").final_return.mean()
     assert means.to_dict() == {"[8]": 10.5, "[8, 8]": 10.5}
     curves = pd.DataFrame(results.curves())
     assert len(curves) == 40
     assert curves.groupby("seed")["charts/episodic_return"].max().tolist() == [10, 11]
+    assert report(results).to_frame().mean(numeric_only=True)["iqm"] == 10.5
     assert results._repr_html_().count("<tr>") == 5
 
 
@@ -243,8 +355,8 @@ def test_mistakes_are_named(fake_sweep, tmp_path):
     for options, message in [
         ({"threshold": np.nan}, "finite"),
         ({"metric": "success"}, "no run has logged 'success'. They have .*info/success"),
-        ({"score": "last"}, "expected final or best"),
-        ({"window": 0}, "1 or more steps"),
+        ({"score": "last"}, "expected 'final' or 'best'"),
+        ({"window": 0}, "window is .*0.*greater than or equal to 1"),
     ]:
         with pytest.raises(UsageError, match=message):
             report(out, **options)
@@ -252,7 +364,7 @@ def test_mistakes_are_named(fake_sweep, tmp_path):
         with pytest.raises(UsageError, match=message):
             report(folders)
     assert set(tmp_path.rglob("*")) == before
-    for text, message in [(json.dumps({"format": 2}), "has format 2"), ("{", "damaged")]:
+    for text, message in [(json.dumps({"format": 3}), "has format 3"), ("{", "damaged")]:
         (out / "sweep.json").write_text(text)
         with pytest.raises(UsageError, match=message):
             report(out)

@@ -10,7 +10,9 @@ import pytest
 
 from gtrxl import Config, Trainer
 from gtrxl.errors import UsageError
+from gtrxl.formats.studies import VERSION
 from gtrxl.study import Study
+from gtrxl.study.widths import Widths
 
 BASE = {"env.id": "CartPole-v1"}
 
@@ -250,6 +252,13 @@ def test_a_variant_takes_the_width_that_matches_anothers_size():
         leaves = jax.tree.leaves(Trainer(theirs.config).model.shapes["params"])
         per_unit = 2 + 1 + 2 + 1  # the encoder's two inputs and bias, two logits and the value
         assert ours.config.core.embed_dim == round((sum(x.size for x in leaves) - 3) / per_unit)
+
+
+def test_sizes_are_matched_as_training_counts_them():
+    base = {"env.id": "gtrxl/Bandit-v0", "env.episodes_per_task": 3, "core.kind": "none"}
+    config = trials(base=base)[0].config
+    leaves = jax.tree.leaves(Trainer(config).model.shapes["params"])
+    assert Widths(VERSION).count(config) == sum(x.size for x in leaves)
 
 
 def test_a_size_that_no_width_comes_near_gets_a_notice():

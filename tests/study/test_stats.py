@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from scipy.stats import expon, mannwhitneyu, norm, trim_mean
 
+from gtrxl.storage.metrics import final_return
 from gtrxl.study.curves import Measure, steps_per_second
 from gtrxl.study.reporting import stats
 
@@ -100,17 +101,53 @@ def test_one_lucky_episode_does_not_reach_a_threshold():
         (Measure(score="best", window=40), 1.4),  # the second window is not whole
         (Measure(score="best", window=61), np.nan),
         (Measure(score="best", minimize=True), 1),
-        (Measure("losses/value_loss", window=30), 3),  # not weighted by episodes
-        (Measure("losses/value_loss", "best", 20, minimize=True), 2),
-        (Measure("info/absent"), np.nan),
+        (Measure(metric="losses/value_loss", window=30), 3),  # not weighted by episodes
+        (Measure(metric="losses/value_loss", score="best", window=20, minimize=True), 2),
+        (Measure(metric="info/absent"), np.nan),
     ],
 )
 def test_a_score_is_the_mean_in_a_window(measure, score):
     assert measure(METRICS) == pytest.approx(score, nan_ok=True)
 
 
+def survivor(lengths, reward=1.0):
+    """Episodes of 4 steps end in the first two of ten updates. The unfinished are this long."""
+    ended = np.r_[4, 4, np.full(8, np.nan)]
+    running = np.r_[1, 1, np.broadcast_to(lengths, 8)]
+    return {
+        "global_step": np.arange(1, 11) * 10,
+        "charts/episodes": np.r_[5, 5, np.zeros(8)],
+        "charts/episodic_return": reward * ended,
+        "charts/episodic_length": ended,
+        "charts/running_return": reward * running,
+        "charts/running_length": running,
+        "info/success": ended / 8,
+    }
+
+
+@pytest.mark.parametrize(("reward", "best"), [(1, 80), (-1, -4)])
+def test_episodes_that_outlast_those_that_ended_are_scored_so_far(reward, best):
+    metrics = survivor(np.arange(1, 9) * 10, reward)
+    assert final_return(metrics) == Measure()(metrics) == Measure(window=7)(metrics) == 80 * reward
+    assert Measure(score="best")(metrics) == best
+    assert Measure(metric="charts/episodic_length")(metrics) == 80
+    assert Measure(metric="info/success")(metrics) == 0.5
+    assert Measure().curve(metrics, np.array([20, 50, 100])) * reward == pytest.approx([4, 30, 80])
+    assert np.isnan(Measure()(metrics, ended_only=True))
+
+
+def test_otherwise_the_latest_episodes_that_ended_count():
+    assert final_return(survivor(3)) == 4
+    assert final_return({k: x for k, x in survivor(50).items() if "running" not in k}) == 4
+
+
+def test_a_run_in_which_no_episode_ever_ends_has_its_return_so_far():
+    metrics = {key: values[2:] for key, values in survivor(np.arange(1, 9), -1).items()}
+    assert final_return(metrics) == Measure(score="best")(metrics) == -8
+
+
 def test_a_falling_metric_reaches_its_threshold_from_above():
-    assert Measure("losses/value_loss", minimize=True).time_to(METRICS, 2) == (30, 32)
+    assert Measure(metric="losses/value_loss", minimize=True).time_to(METRICS, 2) == (30, 32)
 
 
 def test_speed_leaves_out_compilation():

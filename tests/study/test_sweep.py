@@ -152,21 +152,46 @@ def test_a_signal_leaves_the_table_true(tiny, tmp_path, number, stop):
     assert pd.read_csv(tmp_path / "results.csv").status.tolist() == ["done", "pending"]
 
 
-def test_a_change_to_ones_own_code_gets_a_notice(tiny, tmp_path, monkeypatch, recwarn):
+def test_law_11_trials_from_before_and_after_a_change_of_code_are_not_mixed(
+    tiny, tmp_path, monkeypatch
+):
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "own_core.py").write_text("from own_parts import Core")
     (parts := tmp_path / "own_parts.py").write_text("from gtrxl.nn import Memoryless as Core\n")
-    study = {"base": tiny | {"core": {"kind": "own_core:Core", "embed_dim": 8}}}
+    base = tiny | {"core": {"kind": "own_core:Core", "embed_dim": 8}, "total_timesteps": 32}
 
-    def notices_after(line):
+    def trained(seeds, line="", **options):
         parts.write_text(parts.read_text() + line)
-        recwarn.clear()
-        sweep(study, tmp_path / "out", executor=(pool := Inline()), progress=False)
-        return len(pool.trials), sum("own_core:Core has changed" in str(w.message) for w in recwarn)
+        study, pool = {"base": base, "seeds": range(seeds)}, Inline()
+        sweep(study, tmp_path / "out", executor=pool, progress=False, **options)
+        return [trial.seed for trial in pool.trials]
 
-    assert notices_after("") == (1, 0)
-    assert notices_after("# a comment\n") == (0, 0)
-    assert notices_after("RATE = 2\n") == (0, 1)
+    assert trained(1) == [0]
+    assert trained(2, "# a comment\n") == [1]
+    with pytest.warns(UserWarning, match="own_core:Core has changed since 2 trial"):
+        assert trained(2, "RATE = 2\n") == []
+    with pytest.raises(UsageError, match=r"own_core:Core has changed.*--accept-changes"):
+        trained(3)
+    assert len(load_results(tmp_path / "out").rows) == 2
+    assert trained(3, accept_changes=True) == [2]
+    assert trained(4) == [3]
+
+
+def test_law_11_seeds_start_from_the_same_weights(tiny, tmp_path):
+    source, out = tmp_path / "source", tmp_path / "out"
+    gtrxl.train(tiny, source, progress=False)
+    base = {key: x for key, x in tiny.items() if key != "core"} | {"init_from": source}
+
+    def train_source_on():
+        gtrxl.resume(source, total_timesteps=512, progress=False)
+
+    study = {"base": base, "seeds": [0, 1]}
+    first, second = sweep(study, out, executor=Inline(train_source_on), progress=False).rows
+    assert first["num_params"] == gtrxl.load(source).agent.num_params  # it took the source's core
+    assert "has changed since the study began" in second["error"]
+    with pytest.raises(UsageError, match=r"init_from .*source has changed since 1 trial"):
+        sweep(study, out, executor=Inline(), progress=False)
+    assert not sweep(study, out, executor=Inline(), progress=False, accept_changes=True).failed
 
 
 def test_a_broken_executor_fails_the_remaining_trials(tiny, tmp_path):

@@ -1,6 +1,7 @@
 """A config's seeds as one program."""
 
 import json
+import math
 from dataclasses import dataclass
 
 import jax
@@ -11,6 +12,8 @@ import gtrxl
 from gtrxl.nn import kernels
 from gtrxl.runs import lockstep
 from gtrxl.study import jobs, store, sweep
+from gtrxl.study.curves import Measure
+from gtrxl.study.pruning import Pruning
 from tests.helpers import Ragged, assert_close
 from tests.study.conftest import TINY, Inline, faulty_study
 
@@ -71,7 +74,8 @@ def test_seeds_at_different_updates_go_on_together(tmp_path, batches):
     study = {"seeds": [0, 1], "base": TINY}
     first, second = gtrxl.Study.from_dict(study).trials
     (tmp_path / store.LOCK).touch()
-    jobs.run_trials([first], tmp_path, share=0.5)
+    stop_halfway = {first.name: Pruning(Measure(), {0.5: math.inf})}
+    assert jobs.run_trials([first], tmp_path, stop_halfway)[0].status == "pending"
     assert [x.status for x in jobs.run_trials([first, second], tmp_path)] == ["done", "done"]
     assert batches == [2]
     for trial in (first, second):

@@ -2,19 +2,22 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
+from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
 
+import pandas as pd
+
 from gtrxl.config.files import flatten
-from gtrxl.config.schema import Config
 from gtrxl.errors import UsageError
-from gtrxl.storage import checkpoint
-from gtrxl.storage.folder import CHECKPOINTS, CONFIG, read_metrics
-from gtrxl.storage.metrics import Metrics
+from gtrxl.storage import checkpoint, history
+from gtrxl.storage.folder import CHECKPOINTS, CONFIG, read_rows
+from gtrxl.storage.metrics import Metrics, as_arrays
 from gtrxl.study import store
 from gtrxl.study.curves import last_step
-from gtrxl.study.identity import BOOKKEEPING, digest, stored_config
+from gtrxl.study.identity import BOOKKEEPING, digest, hash_of, stored_config
 from gtrxl.study.results import Results
 
 Paths = str | PathLike[str] | Iterable[str | PathLike[str]]
@@ -22,16 +25,77 @@ Folders = Paths | Mapping[str, Paths]
 
 
 def open_results(folders: Folders | Results) -> Results:
-    if isinstance(folders, RunFolders):
-        return folders
     if isinstance(folders, Results):
         return Results(folders.dir)
-    if isinstance(folders, Mapping):
-        return RunFolders({str(name): _runs(_paths(paths)) for name, paths in folders.items()})
-    match paths := _paths(folders):
-        case [path] if _is_sweep(path):
-            return Results(path)
-    return RunFolders({"runs": _runs(paths)})
+    with TemporaryDirectory() as scratch:
+        if isinstance(folders, Mapping):
+            named = {str(name): _paths(paths, scratch) for name, paths in folders.items()}
+        else:
+            named = {"runs": (paths := _paths(folders, scratch))}
+            if len(paths) == 1 and _is_sweep(paths[0]):
+                return Results(paths[0])
+        results = RunFolders({name: _runs(paths) for name, paths in named.items()})
+        if results.dir.is_relative_to(Path(scratch).resolve()):
+            results.dir = Path("report").absolute()
+        return results
+
+
+class PlainRun:
+    """All that a folder says of what it trained. Its metrics are those of its last task."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.config = folder, (config := stored_config(folder))
+        rows, self.history = read_rows(folder), history.read_history(folder)
+        self.times = [row["time/elapsed"] for row in rows]
+        self.metrics = as_arrays(history.on_last_task(rows, self.history, config.batch_size))
+        updates = max(last_step(self.metrics) // config.batch_size, 1)
+        stretches = list(history.stretches(self.history, updates))
+        last = stretches[0][0] if stretches else checkpoint.latest_manifest(folder / CHECKPOINTS)
+        code, labels = last.get("own_code", {}), dict(last.get("own_parts") or {})
+        self.parts = {part: (labels[part] or f"own {part}", code.get(part)) for part in labels}
+        """The name and the hash of each part that was passed in code."""
+        earlier: dict[str, int] = {}
+        for entry, made in stretches[1:]:
+            theirs = entry.get("own_code", code)
+            if not history.same_task(entry, last) or (code and theirs != code):
+                name = entry.get("own_parts", {}).get("env") or entry["env"]["id"]
+                earlier.setdefault(f"{name} #{hash_of([entry['env'], theirs])[:6]}", made[-1])
+        self.earlier = "; ".join(f"{name} until update {n}" for name, n in earlier.items())
+
+    def is_copy_of(self, other: "PlainRun") -> bool:
+        same_start = self.times == other.times[: len(self.times)]  # no two runs take the same time
+        return bool(self.times) and same_start and digest(self.config) == digest(other.config)
+
+    def describe(self, ambiguous: set[str]) -> tuple[str, dict[str, Any]]:
+        """Its environment and its other settings. An ambiguous name of a part gets its hash."""
+        parts = {
+            part: f"{name} #{code[:6]}" if code and name in ambiguous else name
+            for part, (name, code) in self.parts.items()
+        }
+        env = store.env_label(self.config, parts.pop("env", None))
+        settings = {
+            key: value
+            for key, value in flatten(self.config.to_dict()).items()
+            if key not in ("seed", *BOOKKEEPING) and not key.startswith(("env.id", "env.kwargs"))
+        }
+        settings = {key: value for key, value in settings.items() if value != {}} | parts
+        return env, settings | ({"after": self.earlier} if self.earlier else {})
+
+    def ending(self) -> store.Ending:
+        config = self.config
+        if last_step(self.metrics) < config.num_updates * config.batch_size:
+            if self.history and self.history[-1].get("diverged"):
+                return store.Ending("failed", diverged=True, error="an update went non-finite")
+            recorded = store.read_ending(self.folder)  # if it is a trial of some sweep
+            return recorded if recorded.status == "failed" else store.Ending()
+        try:
+            saved = checkpoint.read_latest(self.folder / CHECKPOINTS)
+        except UsageError as error:  # the metrics are of use without it
+            warnings.warn(str(error), stacklevel=2)
+            saved = None
+        arrays = saved.arrays if saved else {}
+        sizes = [x.size for key, x in arrays.items() if key.startswith("learner/variables/params/")]
+        return store.Ending.done(self.metrics, sum(sizes) or None)
 
 
 class RunFolders(Results):
@@ -40,39 +104,66 @@ class RunFolders(Results):
     def __init__(self, variants: Mapping[str, list[Path]]) -> None:
         if not (variants and all(variants.values())):
             raise UsageError("there are no run folders to report")
-        entries, endings, keys = [], [], dict[str, None]()
+        self._runs = {str(f): PlainRun(f) for folders in variants.values() for f in folders}
+        parts = pd.Index(
+            [name for name, _ in {p for r in self._runs.values() for p in r.parts.values()}]
+        )
+        ambiguous = set(parts[parts.duplicated()])
+        entries, keys = [], dict[str, None]()
         for variant, folders in variants.items():
-            configs = {folder: stored_config(folder) for folder in folders}
-            keys |= dict.fromkeys(varied := _varied(configs.values()))
-            seen: dict[str, Path] = {}
-            for folder, config in configs.items():
-                if (first := seen.setdefault(digest(config), folder)) != folder:
-                    warnings.warn(
-                        f"{first} and {folder} have one config and one seed, and count as two "
-                        "seeds. If their code differs, pass a dict of folders by name",
-                        stacklevel=2,
-                    )
-                settings = {k: v for k, v in _settings(config).items() if k in varied}
-                env = store.env_label(config)
-                entries.append(store.Entry(folder.name, variant, config.seed, None, settings, env))
-                endings.append((folder, _ending(folder, config)))
-        self.dir = endings[0][0].parent / "report"
-        self._manifest = store.Manifest(list(keys), [], entries)
+            runs = _each_once([self._runs[str(folder)] for folder in folders], ambiguous)
+            keys |= dict.fromkeys(varied := _varied(runs, ambiguous))
+            for run in runs:
+                (env, settings), ignored = run.describe(ambiguous), run.config.ignored()
+                settings = {k: v for k, v in settings.items() if k in varied and k not in ignored}
+                where = env, None, store.evaluation_label(run.config)
+                entry = store.Entry(
+                    run.folder.name, variant, run.config.seed, None, settings, *where
+                )
+                entries.append((entry, run))
+        self.dir = entries[0][1].folder.parent / "report"
+        self._manifest = store.Manifest(list(keys), [], [entry for entry, _ in entries])
         self.rows = [
-            self._row(entry, ending) | {"run": str(folder)}
-            for entry, (folder, ending) in zip(entries, endings, strict=True)
+            self._row(replace(e, name=str(run.folder)), run.ending()) for e, run in entries
         ]
 
     def _metrics(self, name: str) -> Metrics:
-        return read_metrics(name)
+        return self._runs[name].metrics
 
 
-def _paths(folders: Any) -> list[Path]:
-    listed = [folders] if isinstance(folders, str) or not isinstance(folders, Iterable) else folders
+def _each_once(runs: list[PlainRun], ambiguous: set[str]) -> list[PlainRun]:
+    """Of a run's copies, and of runs with the same settings and seed, the one that got furthest."""
+    kept: dict[str, PlainRun] = {}
+    for run in sorted(runs, key=lambda run: (-len(run.times), -len(run.history))):
+        if not any(map(run.is_copy_of, kept.values())):
+            first = kept.setdefault(hash_of([run.config.seed, run.describe(ambiguous)]), run)
+            if first is not run:
+                warnings.warn(
+                    f"{run.folder} is left out, since {first.folder} has the same settings and "
+                    "seed. If their code differs, pass a dict of folders by name",
+                    stacklevel=2,
+                )
+    return [run for run in runs if run in kept.values()]
+
+
+def _varied(runs: list[PlainRun], ambiguous: set[str]) -> list[str]:
+    """The keys that differ among the runs of one environment which read them."""
+    envs, settings = zip(*(run.describe(ambiguous) for run in runs), strict=True)
+    table = pd.DataFrame([{key: repr(x) for key, x in s.items()} for s in settings]).fillna("")
+    for row, run in enumerate(runs):
+        table.loc[row, run.config.ignored()] = None
+    return list(table.columns[table.groupby(pd.Series(envs)).nunique().max() > 1])
+
+
+def _paths(folders: Any, scratch: str) -> list[Path]:
+    is_one = isinstance(folders, str) or not isinstance(folders, Iterable)
+    listed: Iterable[Any] = [folders] if is_one else folders
     paths = []
     for folder in listed:
+        if getattr(folder, "run_dir", "") is None:  # a run that has no folder
+            folder = folder.save(Path(mkdtemp(dir=scratch), "unsaved"))
         if not isinstance(folder, str | PathLike):
-            raise UsageError(f"expected the path of a folder, but got {folder!r:.80}")
+            raise UsageError(f"expected a run or the path of a folder, but got {folder!r:.80}")
         paths.append(Path(folder).expanduser().resolve())
     return paths
 
@@ -91,37 +182,3 @@ def _runs(paths: list[Path]) -> list[Path]:
             raise UsageError(f"{path} is not a sweep's folder, a run folder or a folder of runs")
         runs += [file.parent.resolve() for file in found]
     return list(dict.fromkeys(runs))
-
-
-def _settings(config: Config) -> dict[str, Any]:
-    skipped = {"seed", *BOOKKEEPING, *config.ignored()}
-    return {
-        key: value
-        for key, value in flatten(config.to_dict()).items()
-        if key not in skipped and not key.startswith(("env.id", "env.kwargs")) and value != {}
-    }
-
-
-def _varied(configs: Iterable[Config]) -> list[str]:
-    """The keys that differ among the runs of one environment which read them."""
-    runs = [(store.env_label(c), _settings(c), set(c.ignored())) for c in configs]
-    varied = []
-    for key in dict.fromkeys(key for _, settings, _ in runs for key in settings):
-        values = {(env, repr(s.get(key))) for env, s, ignored in runs if key not in ignored}
-        if len(values) > len({env for env, _ in values}):
-            varied.append(key)
-    return varied
-
-
-def _ending(folder: Path, config: Config) -> store.Ending:
-    metrics = read_metrics(folder)
-    if last_step(metrics) < config.num_updates * config.batch_size:
-        return store.Ending()
-    try:
-        saved = checkpoint.read_latest(folder / CHECKPOINTS)
-    except UsageError as error:  # the metrics are of use without it
-        warnings.warn(str(error), stacklevel=2)
-        saved = None
-    arrays = saved.arrays if saved else {}
-    sizes = [x.size for key, x in arrays.items() if key.startswith("learner/variables/params/")]
-    return store.Ending.done(metrics, sum(sizes) or None)

@@ -1,21 +1,21 @@
 """Which runs a report takes together, and which it compares."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from gtrxl.errors import UsageError
-from gtrxl.storage.metrics import Metrics
+from gtrxl.storage.metrics import RETURN
 from gtrxl.study.curves import Measure, last_step
 from gtrxl.study.results import Results
 from gtrxl.study.tables import Record
 
 POINTS = 50  # on a learning curve
-_ALWAYS = ("global_step", "charts/episodes", "time/elapsed")
 
 
 @dataclass
@@ -23,80 +23,99 @@ class Group:
     """The trials of one method in one environment. A method is a variant with its grid values."""
 
     env: str
-    method: str
     variant: str
-    settings: dict[str, Any]  # the grid values that apply, the environment's aside
+    method: str
+    trials: pd.DataFrame  # of `score_trials`
     measure: Measure
-    rows: list[Record] = field(default_factory=list)  # those of `Results`, with a score
-    metrics: list[Metrics] = field(default_factory=list)  # for each row
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The grid values that apply, the environment's aside."""
+        return dict(self.trials.settings.iloc[0])
 
     def scores(self) -> np.ndarray:
-        """One for each seed or random sample that has one."""
-        return self._means([row["score"] for row in self.rows])
+        """One for each seed that has one; or for each random sample, as its seeds are related."""
+        return self.trials.groupby("draw").score.mean().dropna().to_numpy()
 
     def standings(self) -> np.ndarray:
         """The scores as they rank: higher is better, and whatever diverged comes last."""
-        sign = self.measure.sign
-        return self._means([-np.inf if r["diverged"] else sign * r["score"] for r in self.rows])
+        draws = self.trials.groupby("draw")
+        signed = self.measure.sign * draws.score.mean()
+        return signed.mask(draws.diverged.any(), -np.inf).dropna().to_numpy()
 
     def curves(self) -> tuple[np.ndarray, np.ndarray]:
         """Steps `[P]` and the metric there `[P, seeds or samples]`, where all have a value."""
-        pairs = zip(self.rows, self.metrics, strict=True)
-        runs = [m if m and math.isfinite(row["score"]) else None for row, m in pairs]
-        if not any(runs):
+        trials = self.trials[self.trials.score.notna()]
+        if not any(trials.metrics):
             return np.empty(0), np.empty((0, 0))
-        steps = max(filter(None, runs), key=last_step)["global_step"]
+        trials = trials[trials.diverged | trials.metrics.astype(bool)]
+        steps = max(trials.metrics, key=last_step)["global_step"]
         picked = np.ceil(np.linspace(0, len(steps), POINTS + 1)[1:]).astype(int) - 1
-        edges = steps[np.unique(picked)]
-        values = self._means([self.measure.curve(m, edges) if m else np.nan for m in runs]).T
-        known = np.isfinite(values).all(-1)
-        return edges[known], values[known]
-
-    def _means(self, values: Sequence[Any]) -> np.ndarray:
-        """The known values of the trials, averaged into independent draws.
-
-        Seeds of one sample share its settings, so counting them apart would narrow the intervals.
-        """
-        draws = defaultdict(list)
-        for index, (row, value) in enumerate(zip(self.rows, values, strict=True)):
-            if np.ndim(value) or not np.isnan(value):
-                draws[row.get("sample", index)].append(value)
-        return np.array([np.mean(draw, 0) for draw in draws.values()])
+        edges, curves = steps[np.unique(picked)], []
+        for metrics, diverged, score in zip(
+            trials.metrics, trials.diverged, trials.score, strict=True
+        ):
+            curve = self.measure.curve(metrics, edges) if metrics else np.full(len(edges), np.nan)
+            curves.append(np.where(diverged & (edges > last_step(metrics)), score, curve))
+        values = pd.DataFrame(curves, trials.draw, edges).dropna(axis=1).groupby("draw").mean()
+        return values.columns.to_numpy(), values.to_numpy().T
 
 
-def split(results: Results, measure: Measure) -> list[Group]:
-    """The groups, by environment and then in the study's order."""
-    keys = [
-        key for key in results._manifest.grid_keys if not key.startswith(("env.id", "env.kwargs"))
-    ]
-    short = shorten(keys)
+def score_trials(results: Results, measure: Measure) -> pd.DataFrame:
+    """A row for each trial. One that diverged has the worst score seen in its environment."""
+    grid = results._manifest.grid_keys
+    short = shorten(key for key in grid if not key.startswith(("env.id", "env.kwargs")))
     named = len({row["variant"] for row in results.rows}) > 1
     tasks = Counter(task for task, _ in {(row.get("task"), row["env"]) for row in results.rows})
-
-    envs: dict[str, dict[tuple[str, str], Group]] = defaultdict(dict)
-    logged: dict[str, None] = {}
-    for row in results.rows:
+    rows, logged = [], dict[str, None]()
+    for index, row in enumerate(results.rows):
+        settings = {key: row[key] for key in short if row[key] is not None}
+        words = [row["variant"]] if named or not settings else []
+        method = ", ".join(words + [f"{short[key]}={value}" for key, value in settings.items()])
         env = row["env"]
         if task := row.get("task"):
             env = task if tasks[task] == 1 else f"{task}: {env}"
-        settings = {key: row[key] for key in keys if row[key] is not None}
-        words = [row["variant"]] if named or not settings else []
-        method = ", ".join(words + [f"{short[key]}={value}" for key, value in settings.items()])
-        new = Group(env, method, row["variant"], settings, measure)
-        group = envs[env].setdefault((row["variant"], method), new)
-
-        metrics = results._metrics(row["run"])
-        logged |= dict.fromkeys(metrics)
-        if measure.metric not in metrics or (
-            row["status"] == "done" and last_step(metrics) != row["steps"]  # its end is lost
+        if measure.metric.startswith("eval/") and (
+            how := results._manifest.trials[index].evaluation
         ):
-            metrics = {}
-        recorded = replace(measure, minimize=False) == Measure()  # and so safe from such damage
-        score = row["final_return"] if recorded else measure(metrics)
-        group.rows.append(row | {"score": score if row["status"] == "done" else math.nan})
-        group.metrics.append(metrics and {key: metrics[key] for key in (*_ALWAYS, measure.metric)})
+            env = f"{env}, {how}"
+        logged |= dict.fromkeys(metrics := results._metrics(row["run"]))
+        place = {"env": env, "method": method, "settings": settings, "row": row}
+        rows.append(
+            row | place | {"draw": row.get("sample", index)} | _score(row, metrics, measure)
+        )
     measure.require_among(logged)
-    return [group for methods in envs.values() for group in methods.values()]
+    trials = pd.DataFrame(rows)
+    lowest = (measure.sign * trials[["score", "worst"]]).min(axis=1).groupby(trials.env)
+    trials["score"] = trials.score.mask(trials.diverged, measure.sign * lowest.transform("min"))
+    return trials
+
+
+def _score(row: Record, metrics: dict[str, np.ndarray], measure: Measure) -> Record:
+    done = row["status"] == "done"
+    if measure.metric not in metrics or (done and last_step(metrics) != row["steps"]):
+        metrics = {}  # its end is lost
+    needed = ("global_step", "time/elapsed", "charts/episod", "charts/running_", measure.metric)
+    score = measure(metrics) if done else math.nan
+    stands_in = not math.isnan(score) and score != measure(metrics, ended_only=True)
+    if done and (measure.metric, measure.score, measure.window) == (RETURN, "final", None):
+        score = row["final_return"]  # as recorded, and so safe from damage to the metrics
+    kept = {key: values for key, values in metrics.items() if key.startswith(needed)}
+    return {
+        "score": score,
+        "stands_in": stands_in,
+        "worst": measure.worst(metrics),
+        "metrics": kept,
+    }
+
+
+def split(trials: pd.DataFrame, measure: Measure) -> list[Group]:
+    """The groups, by environment and then in the study's order."""
+    return [
+        Group(str(env), str(variant), str(method), ours, measure)
+        for env, in_env in trials.groupby("env", sort=False)
+        for (variant, method), ours in in_env.groupby(["variant", "method"], sort=False)
+    ]
 
 
 def shorten(keys: Iterable[str]) -> dict[str, str]:

@@ -13,7 +13,8 @@ h1 { font-size: 1.6rem; margin-bottom: 0 } h2 { font-size: 1.15rem; margin: 2rem
 p { color: #505050; max-width: 50rem; margin: .4rem 0 }
 table { border-collapse: collapse; font-size: .87rem; font-variant-numeric: tabular-nums;
         border-block: 2px solid #1c1c1c; margin: .6rem 0 }
-th { border-bottom: 1px solid #1c1c1c; vertical-align: bottom } th, td { padding: .3rem .6rem }
+th { border-bottom: 1px solid #1c1c1c; vertical-align: bottom; text-align: left }
+th, td { padding: .3rem .6rem }
 td[style*=right] { white-space: nowrap } tbody tr:nth-child(even) { background: #f5f6f7 }
 ul { background: #fff6e0; border-left: 4px solid #e69f00; padding: .6rem 1rem .6rem 2rem }
 """

@@ -1,11 +1,11 @@
 """The numbers of a report: a row for each group, a row for each method, and what to beware of."""
 
-import math
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
+import pandas as pd
 
+from gtrxl.storage.metrics import is_over_episodes
 from gtrxl.study.curves import RECENT_EPISODES, Measure
 from gtrxl.study.reporting import stats
 from gtrxl.study.reporting.groups import Group, baseline_for
@@ -19,12 +19,12 @@ def summarize(
     rows = []
     for group in groups:
         row: Record = {"env": group.env, "method": group.method, "variant": group.variant}
-        row |= {key: group.rows[0][key] for key in grid_keys}
+        row |= {key: group.trials.row.iloc[0][key] for key in grid_keys}
         row |= _counts([group]) | _averages([group.scores()]) | _compare([group], groups, baseline)
         if threshold is not None:
             row |= _threshold(group, threshold)
         for key in ("num_params", "steps_per_second"):
-            row[key] = _median(trial[key] for trial in group.rows)
+            row[key] = _median(group.trials[key])
         rows.append(row)
     return rows
 
@@ -53,20 +53,25 @@ def overall(groups: list[Group], baseline: str | None) -> list[Record]:
 
 def cautions(groups: list[Group], rows: list[Record], baseline: str | None) -> list[str]:
     """What a reader must know before trusting the table."""
-    trials = [trial for group in groups for trial in group.rows]
-    counts, notes = _counts(groups), []
+    trials, counts = pd.concat(group.trials for group in groups), _counts(groups)
+    notes, noun = [], groups[0].measure.noun
     if counts["failed"]:
         notes.append(
             f"{counts['failed']} of {len(trials)} trials failed, and {counts['diverged']} of those "
-            "diverged. Scores and curves cover finished trials only, which flatters a method "
-            "that fails often. In the chance of beating the baseline, a diverged trial ranks last."
+            f"diverged. A diverged trial counts with the worst {noun} that any run had in its "
+            "environment, and ranks last. The others are left out."
         )
     if counts["pending"]:
         notes.append(f"{counts['pending']} of {len(trials)} trials have not finished.")
-    if blank := sum(t["status"] == "done" and np.isnan(t["score"]) for t in trials):
+    if standing_in := trials.stands_in.sum():
         notes.append(
-            f"{blank} finished trial(s) have no score: there is no {groups[0].measure.noun} in "
-            "the steps that count."
+            f"In {standing_in} trial(s) no episode ended in the last window. Their score is that "
+            "of the latest episodes that did end; or, if the unfinished ones were longer already, "
+            "their return so far."
+        )
+    if blank := (trials.score.isna() & (trials.status == "done")).sum():
+        notes.append(
+            f"{blank} finished trial(s) have no score: there is no {noun} in the steps that count."
         )
     if few := sum(row["too_few"] for row in rows):
         notes.append(
@@ -84,7 +89,7 @@ def cautions(groups: list[Group], rows: list[Record], baseline: str | None) -> l
 
 def unit(groups: list[Group]) -> str:
     """What is drawn independently."""
-    return "sample" if "sample" in groups[0].rows[0] else "seed"
+    return "sample" if "sample" in groups[0].trials else "seed"
 
 
 def intervals(rows: list[Record], unit: str) -> str:
@@ -118,7 +123,8 @@ def caption(
             f"only rough with fewer than {stats.BOOTSTRAP_RUNS} {each}s."
         )
     if threshold is not None:
-        recent = f"last {RECENT_EPISODES} episodes or more" if measure.over_episodes else "metric"
+        by_episodes = is_over_episodes(measure.metric)
+        recent = f"last {RECENT_EPISODES} episodes or more" if by_episodes else "metric"
         text += (
             f" Steps and seconds are medians, until the {recent} reached {threshold:g}; they are "
             "blank unless most trials got there."
@@ -154,15 +160,12 @@ def table(rows: list[Record], measure: Measure | None, threshold: float | None =
     return Table(header, [[show(line[t]) for t in header] for line in lines], frozenset(best))
 
 
-def _best(rows: list[Record], key: str, sign: int) -> Iterator[int]:
+def _best(rows: list[Record], key: str, sign: int) -> list[int]:
     """The rows that lead their environment, or tie for it, where several methods have a score."""
-    envs = defaultdict[str | None, dict[int, float]](dict)
-    for index, row in enumerate(rows):
-        if not np.isnan(row[key]):
-            envs[row.get("env")][index] = sign * row[key]
-    for scores in envs.values():
-        top = max(scores.values())
-        yield from (i for i in scores if len(scores) > 1 and math.isclose(scores[i], top))
+    scores = pd.Series([sign * row[key] for row in rows])
+    rivals = scores.groupby(pd.Series([row.get("env", "") for row in rows]))
+    leads = np.isclose(scores, rivals.transform("max"), rtol=1e-9, atol=0)
+    return list(scores.index[leads & (rivals.transform("count") > 1)])
 
 
 def _number(row: Record, key: str, decimals: int | None = None) -> str:
@@ -195,12 +198,12 @@ def _compare(ours: list[Group], groups: list[Group], baseline: str | None) -> Re
 
 
 def _counts(groups: list[Group]) -> Record:
-    trials = [trial for group in groups for trial in group.rows]
-    status = Counter(trial["status"] for trial in trials)
-    diverged, ended = sum(trial["diverged"] for trial in trials), len(trials) - status["pending"]
+    trials = pd.concat(group.trials for group in groups)
+    status = {name: int(sum(trials.status == name)) for name in ("done", "failed", "pending")}
+    diverged, ended = int(trials.diverged.sum()), len(trials) - status["pending"]
     return {
         "trials": len(trials),
-        **{name: status[name] for name in ("done", "failed", "pending")},
+        **status,
         "diverged": diverged,
         "divergence_rate": diverged / ended if ended else np.nan,
         "too_few": any(len(group.scores()) < stats.ENOUGH_RUNS for group in groups),
@@ -209,11 +212,8 @@ def _counts(groups: list[Group]) -> Record:
 
 def _threshold(group: Group, threshold: float) -> Record:
     """A trial that never got there counts as the slowest, so the median needs most to arrive."""
-    times = [
-        group.measure.time_to(metrics, threshold)
-        for trial, metrics in zip(group.rows, group.metrics, strict=True)
-        if trial["status"] != "pending"
-    ]
+    ended = group.trials[group.trials.status != "pending"]
+    times = [group.measure.time_to(metrics, threshold) for metrics in ended.metrics]
     return {
         "reached": sum(steps < np.inf for steps, _ in times),
         "steps_to_threshold": _median(steps for steps, _ in times),
@@ -226,6 +226,5 @@ def _columns(key: str, estimate: stats.Estimate) -> Record:
 
 
 def _median(values: Iterable[float]) -> float:
-    known = [value for value in values if not np.isnan(value)]
-    median = float(np.median(known)) if known else np.nan
+    median = float(pd.Series(list(values), dtype=float).median())
     return median if np.isfinite(median) else np.nan

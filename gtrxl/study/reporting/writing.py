@@ -6,13 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import pandas as pd
+
 from gtrxl.errors import UsageError
 from gtrxl.storage.files import PathLike, write_file
-from gtrxl.study.curves import RETURN, Measure
+from gtrxl.storage.metrics import RETURN
+from gtrxl.study.curves import Measure
 from gtrxl.study.reporting import page, summary
 from gtrxl.study.reporting.folders import Folders, open_results
-from gtrxl.study.reporting.groups import Group, check_baseline, split
+from gtrxl.study.reporting.groups import Group, check_baseline, score_trials, split
 from gtrxl.study.results import Results
+from gtrxl.study.schema import validated
 from gtrxl.study.tables import Record, Table, escape_markdown, to_csv
 
 MAX_PANELS = 24
@@ -44,6 +48,10 @@ class Report:
     _text: str
     _html: str
 
+    def to_frame(self) -> pd.DataFrame:
+        """`rows`, as a pandas DataFrame."""
+        return pd.DataFrame(self.rows)
+
     def __repr__(self) -> str:
         return self._text
 
@@ -65,7 +73,7 @@ def report(
     """Summarise a sweep, finished or not, or some runs, and write the report.
 
     Args:
-        dir: a sweep's folder; or run folders, a folder of them, or a dict of those by name.
+        dir: a sweep's folder; or runs, their folders, a folder of them, or a dict of those by name.
         baseline: the variant or method to compare with; by default the first of several variants.
         threshold: a value of the metric. It adds the steps and seconds that it took to reach.
         metric: any logged key.
@@ -74,13 +82,14 @@ def report(
         minimize: lower is better.
         out: where to write; by default in the sweep's folder, or in report/ beside the first run.
     """
-    measure = Measure(metric, score, window, minimize)
+    scoring = {"metric": metric, "score": score, "window": window, "minimize": minimize}
+    measure = validated(Measure, scoring)
     if threshold is not None and not math.isfinite(threshold):
         raise UsageError(f"the threshold is {threshold}: expected a finite number")
     with warnings.catch_warnings(record=True) as caught:  # of damage, which the reader must see too
         warnings.simplefilter("always", UserWarning)
         results = open_results(dir)
-        groups = split(results, measure)
+        groups = split(score_trials(results, measure), measure)
     damage = list(dict.fromkeys(str(warning.message) for warning in caught))
     for notice in damage:
         warnings.warn(notice, stacklevel=2)
@@ -132,9 +141,8 @@ def _write(
             caption = caption.format(unit=unit, intervals=summary.intervals(rows, unit))
             html += page.figure(title, caption, files[f"{name}.png"])
     if results.failed:
-        keys = [*results._columns(), "run", "error"]
-        failures = Table.of(keys, ([row[key] for key in keys] for row in results.failed))
-        html += page.table("Failed trials", "Each has a folder under trials/.", failures)
+        failures = Table.of(results.failed, [*results._columns(), "run", "error"])
+        html += page.table("Failed trials", "The column run names their folders.", failures)
     files["report.html"] = page.document(out.resolve().name, html).encode(errors="replace")
 
     for name, data in files.items():

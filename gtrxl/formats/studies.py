@@ -1,0 +1,69 @@
+"""Study folders of version 1, as today's."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from gtrxl.formats.runs import upgraded_config
+
+VERSION = 2
+
+Draws = list[dict[str, int | float]]
+
+
+def implied_defaults(out: Path) -> dict[str, Any] | None:
+    """Version 1 stored no defaults. If it wrote this folder, those that it had."""
+    for path in chain([out / "sweep.json", out / "search/draws.json"], out.glob("**/trial.json")):
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            if json.loads(path.read_bytes())["format"] == 1:
+                return _first_defaults() | {"version": 1, "prune": True}
+    return None
+
+
+def _first_defaults() -> dict[str, Any]:
+    defaults = json.loads(Path(__file__).with_name("study_1_defaults.json").read_bytes())
+    del defaults["settings"]["tensorboard"]
+    return dict(defaults)
+
+
+def pinned_settings(version: int, config: dict[str, Any]) -> dict[str, Any]:
+    """What must be given outright for `config` to mean what it did in a study of this version."""
+    if version > 1:
+        return {}
+    as_stored = _known(config, _first_defaults()["settings"]) | {"tensorboard": False}
+    return {key: value for key, value in upgraded_config(as_stored).items() if key != "tensorboard"}
+
+
+def _known(table: Any, model: Any) -> Any:
+    """Without the keys that `model` lacks. A table that is empty there takes any key."""
+    if not (isinstance(model, dict) and model):
+        return table
+    return {key: _known(table[key], model[key]) for key in model if key in table}
+
+
+def counted_with(version: int) -> dict[str, Any]:
+    """What `match_params` laid over a config to count its parameters."""
+    return {"env.episodes_per_task": 1} if version == 1 else {}
+
+
+def upgraded_record(version: int, fields: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 filed each search's draws under a hash of every setting of its time."""
+    if version == 1 and "searches" in fields:
+        return {"searches": {}, "unclaimed": list(dict(fields["searches"]).values())}
+    return fields
+
+
+def claim_draws(unclaimed: list[Draws], has_run: Callable[[dict[str, Any]], bool]) -> Draws:
+    """Take out the draws of one search, which are those whose runs are its own."""
+    best, most = [], 0
+    for draws in unclaimed:
+        if (found := sum(map(has_run, draws))) > most:
+            best, most = draws, found
+        if found == len(draws) == most:
+            break
+    if most:
+        unclaimed.remove(best)
+    return best
