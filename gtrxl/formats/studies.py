@@ -1,6 +1,7 @@
 """Study folders of version 1, as today's."""
 
 import json
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import chain
@@ -42,6 +43,16 @@ def _known(table: Any, model: Any) -> Any:
     if not (isinstance(model, dict) and model):
         return table
     return {key: _known(table[key], model[key]) for key in model if key in table}
+
+
+def replaced_whole(version: int, lower: dict[str, Any], upper: dict[str, Any]) -> set[str]:
+    """The dotted keys below that go: in version 1, a table among `kwargs` replaced another."""
+
+    def argument(key: str) -> str | None:
+        return found[0] if (found := re.match(r".*?[._]kwargs\.[^.]+", key)) else None
+
+    above = set(map(argument, upper)) - {None} if version == 1 else set()
+    return {key for key in lower if argument(key) in above}
 
 
 def counted_with(version: int) -> dict[str, Any]:

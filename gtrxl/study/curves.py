@@ -57,13 +57,14 @@ class Measure(Model):
             windows = windows_from_end(steps, self.window)
         else:
             windows = (steps - 1) // self.window if self.window else (10 * steps - 1) // steps[-1]
-        scores = window_means(metrics, self.metric, windows)
-        if is_over_episodes(self.metric) and not ended_only:
-            stand_ins = window_scores(metrics, self.metric, windows)
-        else:
-            stand_ins = scores
-        whole = len(scores) - bool(self.score == "best" and self.window and steps[-1] % self.window)
-        scores = np.r_[scores[:whole][:-1] if self.score == "best" else [], stand_ins[:whole][-1:]]
+        means = window_means(metrics, self.metric, windows)
+        stands_in = is_over_episodes(self.metric) and not ended_only
+        scores = window_scores(metrics, self.metric, windows) if stands_in else means
+        if self.score == "final":
+            return float(scores[-1])
+        if self.window and steps[-1] % self.window:  # the last one is not whole
+            means, scores = means[:-1], scores[:-1]
+        scores = np.r_[means[:-1], scores[-1:]]
         return float(max(scores[~np.isnan(scores)], key=lambda x: self.sign * x, default=np.nan))
 
     def worst(self, metrics: Metrics) -> float:

@@ -8,7 +8,7 @@ from gtrxl.config.files import flatten, merge
 from gtrxl.config.presets import PRESETS, expand
 from gtrxl.config.schema import Config
 from gtrxl.errors import UsageError
-from gtrxl.formats.studies import VERSION, pinned_settings
+from gtrxl.formats.studies import VERSION, pinned_settings, replaced_whole
 from gtrxl.storage.source import with_source
 from gtrxl.study.identity import BOOKKEEPING
 from gtrxl.study.schema import Settings
@@ -35,8 +35,9 @@ class Defaults:
     def lay(self, lower: Settings, upper: Settings) -> Settings:
         """A preset above takes the place of one below, and overrides the keys below too."""
         preset = self.preset(upper)
-        kept = [key for key in lower if not any(f"{k}.".startswith(f"{key}.") for k in preset)]
-        return merge({key: lower[key] for key in kept}, upper)
+        gone = {key for key in lower if any(f"{k}.".startswith(f"{key}.") for k in preset)}
+        gone |= replaced_whole(self.version, lower, upper)
+        return merge({key: value for key, value in lower.items() if key not in gone}, upper)
 
     def config(self, settings: Settings) -> Config:
         """The effective config of a trial with these settings."""

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, cast
 
 from pydantic import (
     AfterValidator,
@@ -75,7 +75,7 @@ class Source:
 
 
 def _layered(settings: Settings, info: ValidationInfo) -> Settings:
-    return Source.layered(info.context, settings)  # type: ignore[arg-type]
+    return cast(Source, info.context).layered(settings)
 
 
 def _word(key: Any) -> str:
@@ -107,7 +107,7 @@ class Variant(Model):
         tune = {key[len("tune.") :]: own.pop(key) for key in list(own) if key.startswith("tune.")}
         match = own.pop("match_params", None)
         return {
-            "included": Source.included(info.context, own),  # type: ignore[arg-type]
+            "included": cast(Source, info.context).included(own),
             "settings": own,
             "tasks": tasks,
             "tune": tune or None,

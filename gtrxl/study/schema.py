@@ -74,6 +74,12 @@ def _name(name: Any) -> str:
     return name
 
 
+def _not_switch(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a whole number")
+    return value
+
+
 def dotted(table: Any) -> dict[str, Any]:
     if not isinstance(table, Mapping | None):
         raise ValueError("expected a table")
@@ -84,8 +90,8 @@ Settings = dict[str, Any]  # by dotted key
 Name = Annotated[str, BeforeValidator(_name)]
 Values = Annotated[list[Any], BeforeValidator(_listed)]
 Seeds = Annotated[Values, AfterValidator(_seeds)]
-Count = Annotated[int, Field(ge=0), BeforeValidator(str)]  # as text, true is no number
-Size = Annotated[int, Field(ge=1, lt=2**62), BeforeValidator(str)]
+Count = Annotated[int, Field(ge=0), BeforeValidator(_not_switch)]
+Size = Annotated[int, Field(ge=1, lt=2**62), BeforeValidator(_not_switch)]
 
 
 class Model(BaseModel):

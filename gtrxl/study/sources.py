@@ -85,11 +85,11 @@ def _weights_hash(config: Config) -> str | None:
 def source_hash(name: str) -> str | None:
     """Of the module in `package.module:Name`, and of the user's modules that it imports.
 
-    Nothing is run, and comments and layout do not count. None if there is no source here.
+    Nothing is run, and comments and layout do not count. None if it has no source of the user's.
     """
     module = name.partition(":")[0]
     top = module.partition(".")[0]
-    if not (spec := _find(top, [*sys.path, os.getcwd()])):
+    if top == "gtrxl" or not (spec := _find(top, [*sys.path, os.getcwd()])):
         return None
     root = Path(next(iter(spec.submodule_search_locations or [str(spec.origin)]))).parent
     installed = root.name in ("site-packages", "dist-packages")  # its neighbours are not the user's

@@ -76,10 +76,12 @@ class Study:
 
 def plan(study: Study | Mapping[str, Any] | PathLike, defaults: Defaults) -> Study:
     """The trials that the study has under these defaults."""
-    source = study._source if isinstance(study, Study) else Source.of(study)
-    if isinstance(study, Study) and (source is None or source.defaults == defaults):
+    if not isinstance(study, Study):
+        source = Source.of(study)
+    elif study._source and study._source.defaults != defaults:
+        source = study._source
+    else:
         return study
-    assert source is not None
     return Planner(StudyFile(replace(source, defaults=defaults))).study()
 
 
@@ -121,10 +123,8 @@ class Planner:
                 target = self._size(other, task, shared)
                 config = self._widths.match(config, target)
                 for key in ignored & shared.keys():  # it may still count, through the target
-                    if (
-                        self._size(other, task, {k: shared[k] for k in shared if k != key})
-                        != target
-                    ):
+                    rest = {k: value for k, value in shared.items() if k != key}
+                    if self._size(other, task, rest) != target:
                         ignored.remove(key)
         except UsageError as error:
             raise UsageError(f"{describe(variant, task, chosen)}: {error}") from None

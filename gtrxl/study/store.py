@@ -1,6 +1,6 @@
 """The files of a study's folder.
 
-defaults.json           the defaults and presets that the folder began with
+sweep.defaults.json     the defaults and presets that the folder began with
 sweep.json              the trials of the study that was last swept here
 results.csv             a row for each of them
 trials/NAME/            a run folder
@@ -21,9 +21,9 @@ import warnings
 from collections import defaultdict
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field
 
 from gtrxl.config.files import flatten
 from gtrxl.config.schema import Config
@@ -39,7 +39,7 @@ from gtrxl.study.schema import adapter
 from gtrxl.study.spec import Study, Trial
 
 MANIFEST, RESULTS, LOCK, TRIALS = "sweep.json", "results.csv", ".sweep.lock", "trials"
-DEFAULTS, ENDING, CODE = "defaults.json", "trial.json", "code.json"
+DEFAULTS, ENDING, CODE = "sweep.defaults.json", "trial.json", "code.json"
 SEARCH, DRAWS, SAMPLES, WINNERS = "search", "draws.json", "tuning.csv", "winners.json"
 
 T = TypeVar("T")
@@ -53,16 +53,24 @@ class Damaged(UsageError):
 class Entry:
     """A trial, as the folder remembers it."""
 
-    name: str
+    name: Annotated[str, Field(pattern=r"^[^/\\]+$")]  # of its folder, and no path to elsewhere
     variant: str
     seed: int
     sample: int | None
     settings: dict[str, Any]
     env: str
     task: str | None = None
-    evaluation: str = ""
+    evaluation: str = ""  # what else its `eval/` metrics depend on
 
     __pydantic_config__ = ConfigDict(extra="forbid")  # a damaged key must not become a default
+
+    @classmethod
+    def of(cls, trial: Trial, own_env: str | None = None) -> Self:
+        amounts = {"every", "num_episodes"}
+        protocol = trial.config.eval.model_dump(exclude=amounts, exclude_defaults=True)
+        evaluation = ", ".join(f"eval.{k}={x!r}" for k, x in sorted(flatten(protocol).items()))
+        same = trial.name, trial.variant, trial.seed, trial.sample, trial.settings
+        return cls(*same, env_label(trial.config, own_env), trial.task, evaluation)
 
 
 def env_label(config: Config, name: str | None = None) -> str:
@@ -73,28 +81,15 @@ def env_label(config: Config, name: str | None = None) -> str:
     return (name or config.env.id or "own environment") + f" ({', '.join(words)})" * bool(words)
 
 
-def evaluation_label(config: Config) -> str:
-    """What decides the value of an `eval/` metric, besides the agent and `env_label`."""
-    changed = config.eval.model_dump(exclude={"every", "num_episodes"}, exclude_defaults=True)
-    return ", ".join(f"eval.{key}={value!r}" for key, value in sorted(flatten(changed).items()))
-
-
 @dataclass(frozen=True)
 class Manifest:
     grid_keys: list[str]
     random_keys: list[str]
-    trials: list[Entry]
-
-    def __post_init__(self) -> None:
-        if not self.trials or any(Path(entry.name).name != entry.name for entry in self.trials):
-            raise ValueError("expected the names of one or more folders")
+    trials: Annotated[list[Entry], Field(min_length=1)]
 
     @classmethod
     def of(cls, study: Study) -> Self:
-        entries = []
-        for t in study.trials:
-            where = env_label(t.config), t.task, evaluation_label(t.config)
-            entries.append(Entry(t.name, t.variant, t.seed, t.sample, t.settings, *where))
+        entries = [Entry.of(trial) for trial in study.trials]
         return cls(list(study.grid_keys), list(study.random_keys), entries)
 
 

@@ -75,7 +75,7 @@ def tune(
             has_run = partial(search.gives, test=index.has)
             draws.searches[search.key] = claim_draws(draws.unclaimed, has_run)
         if not draws.searches[search.key]:
-            list(search.combinations())
+            list(search.combinations())  # refuses one that is not valid
 
     options, budget, sources = searches[0].options, searches[0].budget, Sources(accept_changes)
     at_once = max(min(options.parallel, budget) * len(options.seeds), len(file.seeds))

@@ -20,6 +20,7 @@ from tests.study.conftest import Inline
 
 RELEASED = Path(__file__).parents[1] / "formats" / "study_v1"
 STUDY = read_file(RELEASED / "study.toml")
+SWEPT = sorted(f.name for f in RELEASED.parent.glob("study_*") if not (f / "out/search").exists())
 PLAIN, FAST = STUDY["variants"].values()
 
 
@@ -51,7 +52,7 @@ def test_a_released_folder_trains_nothing_again(out, changes):
     assert_nothing_trains(STUDY | changes, out)
 
 
-@pytest.mark.parametrize("name", ["study_v1", "study_v1_general"])
+@pytest.mark.parametrize("name", SWEPT)
 def test_added_seeds_get_the_settings_of_the_stored_ones(name, tmp_path):
     out = Path(shutil.copytree(RELEASED.with_name(name) / "out", tmp_path / "out"))
     study = read_file(RELEASED.with_name(name) / "study.toml")
@@ -67,6 +68,14 @@ def test_a_folder_of_the_first_format_takes_a_newer_setting(out):
     study = STUDY | {"variants": {"new": {"inputs.normalize_obs": "auto", "env.text_features": 8}}}
     config = plan(study, store.read_defaults(out)).trials[0].config
     assert (config.inputs.normalize_obs, config.env.text_features) == ("auto", 8)
+
+
+def test_nested_arguments_are_laid_over_each_other_as_when_the_folder_began(out, tmp_path):
+    study = {"base": {"env": {"id": "A-v0", "kwargs": {"maze": {"rows": 1, "columns": 2}, "n": 3}}}}
+    study["variants"] = {"v": {"env.kwargs.maze": {"rows": 4}}}
+    old, new = (plan(study, store.read_defaults(f)).trials[0] for f in (out, tmp_path / "new"))
+    assert old.config.env.kwargs == {"maze": {"rows": 4}, "n": 3}
+    assert new.config.env.kwargs == {"maze": {"rows": 4, "columns": 2}, "n": 3}
 
 
 def test_a_folder_keeps_its_defaults_and_presets_when_todays_change(tiny, tmp_path, monkeypatch):

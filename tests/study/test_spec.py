@@ -158,6 +158,7 @@ def search(**ranges):
         ({"variants": {"u": {}, "v": {"match_params": "u", "core.embed_dim": 8}}}, "sets both"),
         ({"variants": ["a"]}, "expected a table"),
         ({"variants": {False: {}}}, "in quotes"),
+        ({"random": {"samples": True, "ppo.gamma": {"choice": [1]}}}, "samples is True"),
         ({"random": {"ppo.gamma": {"choice": [1]}}}, "random.samples"),
         (search(gamma=[0.9, 1]), "uniform = [low, high]"),
         (search(gamma={"uniform": [1, 0]}), "lowest first"),

@@ -1,8 +1,8 @@
 """Plain run folders, read as if a sweep had trained them."""
 
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
@@ -19,6 +19,7 @@ from gtrxl.study import store
 from gtrxl.study.curves import last_step
 from gtrxl.study.identity import BOOKKEEPING, digest, hash_of, stored_config
 from gtrxl.study.results import Results
+from gtrxl.study.spec import Trial
 
 Paths = str | PathLike[str] | Iterable[str | PathLike[str]]
 Folders = Paths | Mapping[str, Paths]
@@ -66,20 +67,21 @@ class PlainRun:
         same_start = self.times == other.times[: len(self.times)]  # no two runs take the same time
         return bool(self.times) and same_start and digest(self.config) == digest(other.config)
 
-    def describe(self, ambiguous: set[str]) -> tuple[str, dict[str, Any]]:
-        """Its environment and its other settings. An ambiguous name of a part gets its hash."""
+    def describe(self, ambiguous: set[str]) -> None:
+        """Set `env` and `settings`, in which an ambiguous name of a part gets its hash."""
         parts = {
             part: f"{name} #{code[:6]}" if code and name in ambiguous else name
             for part, (name, code) in self.parts.items()
         }
-        env = store.env_label(self.config, parts.pop("env", None))
-        settings = {
+        self.own_env = parts.pop("env", None)
+        self.env = store.env_label(self.config, self.own_env)
+        skipped = ("seed", "env.id", "env.kwargs", *BOOKKEEPING, *self.config.ignored())
+        settings = flatten(self.config.to_dict()) | parts | {"after": self.earlier or {}}
+        self.settings = {
             key: value
-            for key, value in flatten(self.config.to_dict()).items()
-            if key not in ("seed", *BOOKKEEPING) and not key.startswith(("env.id", "env.kwargs"))
+            for key, value in settings.items()
+            if value != {} and key not in skipped and not key.startswith("env.kwargs.")
         }
-        settings = {key: value for key, value in settings.items() if value != {}} | parts
-        return env, settings | ({"after": self.earlier} if self.earlier else {})
 
     def ending(self) -> store.Ending:
         config = self.config
@@ -105,38 +107,32 @@ class RunFolders(Results):
         if not (variants and all(variants.values())):
             raise UsageError("there are no run folders to report")
         self._runs = {str(f): PlainRun(f) for folders in variants.values() for f in folders}
-        parts = pd.Index(
-            [name for name, _ in {p for r in self._runs.values() for p in r.parts.values()}]
-        )
-        ambiguous = set(parts[parts.duplicated()])
+        parts = {part for run in self._runs.values() for part in run.parts.values()}
+        versions = Counter(name for name, _ in parts)
+        for run in self._runs.values():
+            run.describe({name for name in versions if versions[name] > 1})
         entries, keys = [], dict[str, None]()
         for variant, folders in variants.items():
-            runs = _each_once([self._runs[str(folder)] for folder in folders], ambiguous)
-            keys |= dict.fromkeys(varied := _varied(runs, ambiguous))
+            runs = _each_once([self._runs[str(folder)] for folder in folders])
+            keys |= dict.fromkeys(varied := _varied(runs))
             for run in runs:
-                (env, settings), ignored = run.describe(ambiguous), run.config.ignored()
-                settings = {k: v for k, v in settings.items() if k in varied and k not in ignored}
-                where = env, None, store.evaluation_label(run.config)
-                entry = store.Entry(
-                    run.folder.name, variant, run.config.seed, None, settings, *where
-                )
-                entries.append((entry, run))
-        self.dir = entries[0][1].folder.parent / "report"
-        self._manifest = store.Manifest(list(keys), [], [entry for entry, _ in entries])
-        self.rows = [
-            self._row(replace(e, name=str(run.folder)), run.ending()) for e, run in entries
-        ]
+                settings = {key: value for key, value in run.settings.items() if key in varied}
+                trial = Trial(variant, run.config.seed, None, settings, run.config, str(run.folder))
+                entries.append(store.Entry.of(trial, run.own_env))
+        self.dir = Path(entries[0].name).parent / "report"
+        self._manifest = store.Manifest(list(keys), [], entries)
+        self.rows = [self._row(entry, self._runs[entry.name].ending()) for entry in entries]
 
     def _metrics(self, name: str) -> Metrics:
         return self._runs[name].metrics
 
 
-def _each_once(runs: list[PlainRun], ambiguous: set[str]) -> list[PlainRun]:
+def _each_once(runs: list[PlainRun]) -> list[PlainRun]:
     """Of a run's copies, and of runs with the same settings and seed, the one that got furthest."""
     kept: dict[str, PlainRun] = {}
     for run in sorted(runs, key=lambda run: (-len(run.times), -len(run.history))):
         if not any(map(run.is_copy_of, kept.values())):
-            first = kept.setdefault(hash_of([run.config.seed, run.describe(ambiguous)]), run)
+            first = kept.setdefault(hash_of([run.config.seed, run.env, run.settings]), run)
             if first is not run:
                 warnings.warn(
                     f"{run.folder} is left out, since {first.folder} has the same settings and "
@@ -146,13 +142,13 @@ def _each_once(runs: list[PlainRun], ambiguous: set[str]) -> list[PlainRun]:
     return [run for run in runs if run in kept.values()]
 
 
-def _varied(runs: list[PlainRun], ambiguous: set[str]) -> list[str]:
+def _varied(runs: list[PlainRun]) -> list[str]:
     """The keys that differ among the runs of one environment which read them."""
-    envs, settings = zip(*(run.describe(ambiguous) for run in runs), strict=True)
-    table = pd.DataFrame([{key: repr(x) for key, x in s.items()} for s in settings]).fillna("")
+    table = pd.DataFrame([{key: repr(x) for key, x in run.settings.items()} for run in runs])
+    table, envs = table.fillna("unset"), pd.Series([run.env for run in runs])
     for row, run in enumerate(runs):
         table.loc[row, run.config.ignored()] = None
-    return list(table.columns[table.groupby(pd.Series(envs)).nunique().max() > 1])
+    return list(table.columns[table.groupby(envs).nunique().max() > 1])
 
 
 def _paths(folders: Any, scratch: str) -> list[Path]:

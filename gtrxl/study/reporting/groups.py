@@ -52,11 +52,10 @@ class Group:
         steps = max(trials.metrics, key=last_step)["global_step"]
         picked = np.ceil(np.linspace(0, len(steps), POINTS + 1)[1:]).astype(int) - 1
         edges, curves = steps[np.unique(picked)], []
-        for metrics, diverged, score in zip(
-            trials.metrics, trials.diverged, trials.score, strict=True
-        ):
-            curve = self.measure.curve(metrics, edges) if metrics else np.full(len(edges), np.nan)
-            curves.append(np.where(diverged & (edges > last_step(metrics)), score, curve))
+        for _, trial in trials.iterrows():
+            curve = self.measure.curve(trial.metrics, edges) if trial.metrics else np.nan
+            after = trial.diverged & (edges > last_step(trial.metrics))
+            curves.append(np.where(after, trial.score, curve))
         values = pd.DataFrame(curves, trials.draw, edges).dropna(axis=1).groupby("draw").mean()
         return values.columns.to_numpy(), values.to_numpy().T
 
@@ -68,22 +67,19 @@ def score_trials(results: Results, measure: Measure) -> pd.DataFrame:
     named = len({row["variant"] for row in results.rows}) > 1
     tasks = Counter(task for task, _ in {(row.get("task"), row["env"]) for row in results.rows})
     rows, logged = [], dict[str, None]()
-    for index, row in enumerate(results.rows):
+    for index, (row, entry) in enumerate(zip(results.rows, results._manifest.trials, strict=True)):
         settings = {key: row[key] for key in short if row[key] is not None}
         words = [row["variant"]] if named or not settings else []
         method = ", ".join(words + [f"{short[key]}={value}" for key, value in settings.items()])
         env = row["env"]
         if task := row.get("task"):
             env = task if tasks[task] == 1 else f"{task}: {env}"
-        if measure.metric.startswith("eval/") and (
-            how := results._manifest.trials[index].evaluation
-        ):
-            env = f"{env}, {how}"
+        if measure.metric.startswith("eval/") and entry.evaluation:
+            env = f"{env}, {entry.evaluation}"
         logged |= dict.fromkeys(metrics := results._metrics(row["run"]))
-        place = {"env": env, "method": method, "settings": settings, "row": row}
-        rows.append(
-            row | place | {"draw": row.get("sample", index)} | _score(row, metrics, measure)
-        )
+        place = {"env": env, "method": method, "draw": row.get("sample", index)}
+        scored = _score(row, metrics, measure)
+        rows.append(row | place | scored | {"settings": settings, "row": row})
     measure.require_among(logged)
     trials = pd.DataFrame(rows)
     lowest = (measure.sign * trials[["score", "worst"]]).min(axis=1).groupby(trials.env)
@@ -100,13 +96,9 @@ def _score(row: Record, metrics: dict[str, np.ndarray], measure: Measure) -> Rec
     stands_in = not math.isnan(score) and score != measure(metrics, ended_only=True)
     if done and (measure.metric, measure.score, measure.window) == (RETURN, "final", None):
         score = row["final_return"]  # as recorded, and so safe from damage to the metrics
-    kept = {key: values for key, values in metrics.items() if key.startswith(needed)}
-    return {
-        "score": score,
-        "stands_in": stands_in,
-        "worst": measure.worst(metrics),
-        "metrics": kept,
-    }
+    metrics = {key: values for key, values in metrics.items() if key.startswith(needed)}
+    worst = measure.worst(metrics)
+    return {"score": score, "stands_in": stands_in, "worst": worst, "metrics": metrics}
 
 
 def split(trials: pd.DataFrame, measure: Measure) -> list[Group]:
