@@ -43,7 +43,6 @@ class Table:
             rows[row][column] = _BOLD + rows[row][column] + _END
         text = self._render("latex_booktabs", self.header, rows)
         text = text.replace(_BOLD, r"\textbf{").replace(_END, "}").replace("|", r"\textbar{}")
-        text = re.sub(r"(?m)^ +", "", text)
         return re.sub(r"(?m)^(?=[\[*])", "{}", text) + "\n"  # not the arguments of \\
 
     def _render(self, style: str, header: list[str], rows: list[list[str]]) -> str:
@@ -51,7 +50,8 @@ class Table:
             "right" if all(re.match(r"-?\d|$", text) for text in column) else "left"
             for column in zip(*self.rows, strict=True)
         ]
-        return str(tabulate(rows, header, style, colalign=sides, disable_numparse=True))
+        text = str(tabulate(rows, header, style, colalign=sides, disable_numparse=True))
+        return text if style == "plain" else re.sub(r"(?m)(?<=[ >]) +|^ +| +(?=</)", "", text)
 
 
 def show(value: Any) -> str:

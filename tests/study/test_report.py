@@ -321,13 +321,18 @@ def test_seeds_of_one_random_sample_count_once(fake_sweep, drawn):
 
 def test_names_stay_text_in_every_format(fake_sweep, drawn):
     name = r"=<script>a|b & $\bad{_%$"
-    made = report(fake_sweep({"variants": {name: {"env.id": "$_$"}}}, lambda trial: -1))
+    made = report(
+        fake_sweep(
+            {"variants": {name: {"env.id": "$_$"}, "[x]": {"env.id": "$_$"}}}, lambda trial: -1
+        )
+    )
     tags, texts, parser = [], [], HTMLParser()
     parser.handle_starttag, parser.handle_data = lambda tag, _: tags.append(tag), texts.append
     parser.feed(made.paths["report.html"].read_text())
     assert "script" not in tags
-    assert name in texts
-    [row] = csv.DictReader(made.paths["summary.csv"].read_text().splitlines())
+    assert {name, "[x]"} <= set(texts)
+    assert "\n{}[x] & " in made.paths["summary.tex"].read_text()
+    [row, _] = csv.DictReader(made.paths["summary.csv"].read_text().splitlines())
     assert (row["variant"], row["iqm"]) == (f"'{name}", "-1.0")
     assert r"| =\<script\>a\|b \& \$\\bad{\_%\$ |" in made.paths["summary.md"].read_text()
     assert r"b \& \$\textbackslash{}bad\{\_\%\$ & " in made.paths["summary.tex"].read_text()
