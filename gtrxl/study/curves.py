@@ -84,14 +84,17 @@ class Measure(Model):
         """The steps and seconds until the metric reached `threshold`, or infinities.
 
         So that one lucky episode does not count, a mean over episodes is taken over the fewest
-        latest updates that hold `RECENT_EPISODES`.
+        latest updates that hold `RECENT_EPISODES`. A survivor's rising return so far counts too.
         """
         if self.metric in metrics:
             weights, sums = (np.r_[0, x.cumsum()] for x in weighted(metrics, self.metric))
             least = RECENT_EPISODES if is_over_episodes(self.metric) else 1
             starts = np.searchsorted(weights, weights[1:] - least, side="right") - 1
             counts = np.where(starts >= 0, weights[1:] - weights[starts], np.nan)
-            margins = self.sign * ((sums[1:] - sums[starts]) / counts - threshold)
+            recent = self.sign * (sums[1:] - sums[starts]) / counts
+            so_far = self.sign * window_scores(metrics, self.metric, metrics["global_step"])
+            surviving = (np.diff(weights) == 0) & (np.diff(so_far, prepend=np.nan) > 0)
+            margins = np.where(surviving, so_far, recent) - self.sign * threshold
             for first in np.flatnonzero(margins >= -1e-9 * abs(threshold)):
                 return float(metrics["global_step"][first]), float(metrics["time/elapsed"][first])
         return np.inf, np.inf

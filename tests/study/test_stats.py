@@ -134,6 +134,8 @@ def test_episodes_that_outlast_those_that_ended_are_scored_so_far(reward, best):
     assert Measure(metric="info/success")(metrics) == 0.5
     assert Measure().curve(metrics, np.array([20, 50, 100])) * reward == pytest.approx([4, 30, 80])
     assert np.isnan(Measure()(metrics, ended_only=True))
+    reached = Measure().time_to(metrics | {"time/elapsed": np.arange(10.0)}, 25 * reward)
+    assert reached == ((50, 4) if reward > 0 else (np.inf, np.inf))  # a cost so far proves nothing
 
 
 def test_otherwise_the_latest_episodes_that_ended_count():

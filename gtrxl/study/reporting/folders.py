@@ -76,7 +76,8 @@ class PlainRun:
         self.own_env = parts.pop("env", None)
         self.env = store.env_label(self.config, self.own_env)
         skipped = ("seed", "env.id", "env.kwargs", *BOOKKEEPING, *self.config.ignored())
-        settings = flatten(self.config.to_dict()) | parts | {"after": self.earlier or {}}
+        after = {"after": self.earlier} if self.earlier else {}
+        settings = flatten(self.config.to_dict()) | parts | after
         self.settings = {
             key: value
             for key, value in settings.items()
