@@ -4,6 +4,7 @@ The trainer's cache is laid out for speed, and its rows share a slot. This state
 hold: rows can be added, dropped and reordered, and a row of zeros is blank.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +17,7 @@ from gtrxl.envs.vector import Observation
 from gtrxl.errors import UsageError
 from gtrxl.masks import PyTree
 from gtrxl.nn import Joint
+from gtrxl.nn.kernels.attention import KVCache
 from gtrxl.nn.transformer import Cache
 
 
@@ -38,9 +40,8 @@ def blank_state(model: Model, variables: PyTree, batch_size: int) -> StepState:
     def state() -> StepState:
         history = model.blank_history(variables, batch_size)
         history, cache, _ = model.begin(variables, history, jnp.zeros(2, jnp.uint32))
-        if _is_attention(cache):
-            return StepState(history, _each(Cache.rows, cache))
-        return StepState(history, model.network.initial_memory(batch_size))
+        memory = model.network.initial_memory(batch_size)
+        return StepState(history, _rows(cache) if _is_attention(cache) else memory)
 
     return jax.tree.map(jnp.zeros_like, jax.eval_shape(state))
 
@@ -59,10 +60,10 @@ def step(
         return network.apply(variables, memory, method="prefill")
 
     blank = prefill(network.initial_memory(len(history.position)))
-    cache = _each(Cache.with_rows, blank, memory) if _is_attention(blank) else prefill(memory)
+    cache = _with_rows(blank, memory) if _is_attention(blank) else prefill(memory)
     acting, decision = model.act(variables, Acting(history, cache, key), observation, key is None)
     if _is_attention(blank):
-        memory = _each(Cache.rows, acting.cache)
+        memory = _rows(acting.cache)
     else:
         began = acting.history.position == 1
         memory = network.remember(memory, *as_sequence((decision.record, began)))
@@ -70,13 +71,18 @@ def step(
     return output, StepState(acting.history, memory)
 
 
-def _is_cache(x: Any) -> bool:
-    return isinstance(x, Cache)
-
-
 def _is_attention(cache: PyTree) -> bool:
-    return all(map(_is_cache, jax.tree.leaves(cache, _is_cache)))
+    """Whether every core of the network is a `GTrXL`, whose keys and values are worth carrying."""
+    parts = jax.tree.leaves(cache, is_leaf=lambda x: isinstance(x, Cache))
+    return all(isinstance(part, Cache) for part in parts)
 
 
-def _each(function: Any, cache: PyTree, *rest: PyTree) -> PyTree:
-    return jax.tree.map(function, cache, *rest, is_leaf=_is_cache)
+def _rows(cache: PyTree) -> PyTree:
+    return _each(lambda x: x.rows() if isinstance(x, KVCache) else x, cache)
+
+
+def _with_rows(cache: PyTree, rows: PyTree) -> PyTree:
+    return _each(lambda x, new: x.with_rows(new) if isinstance(x, KVCache) else new, cache, rows)
+
+
+_each = partial(jax.tree.map, is_leaf=lambda x: isinstance(x, KVCache))

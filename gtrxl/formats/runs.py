@@ -24,6 +24,8 @@ def upgraded_config(table: Any) -> Any:
         new = with_own_network(new)
     if (optimizer := new.get("optimizer", {})).get("kind") == "muon":
         optimizer["kwargs"] = {"matrix_share": 1, "adam_share": 0.25} | optimizer.get("kwargs", {})
+    if new["core"].get("kind") == "gtrxl" and new.get("freeze"):
+        new["freeze"] = _frozen_parts(new["freeze"], new["core"]["norm_position"])
     for name, loss in new.get("aux", {}).items():
         if (loss.get("kind") or name) == "next_obs":
             loss["kwargs"] = {"symlog": False} | loss.get("kwargs", {})
@@ -37,11 +39,50 @@ def with_own_network(config: dict[str, Any]) -> dict[str, Any]:
     return config | {"actor_critic": around | heads}
 
 
+def _frozen_parts(names: list[str], norm_position: str) -> list[str]:
+    """Today's names for the same weights. Attention used to hold the norm before it."""
+    parts = []
+    for name in names:
+        path = name.strip("/ ").replace(".", "/")
+        if not (found := re.fullmatch(r"(.*/layers_\d+)/attention(?:/(.+))?", path)):
+            parts.append(name)
+        elif found[2]:
+            parts.append(f"{found[1]}/{_place_in_layer(found[2])}")
+        else:
+            parts += [name, f"{found[1]}/norm1"] if norm_position == "pre" else [name]
+    return parts
+
+
+def _place_in_layer(name: str) -> str:
+    """Where a weight is today that was `name` within a GTrXL's attention before version 3."""
+    if name in ("scale", "bias"):
+        return f"norm1/{name}"
+    stays = name.split("/")[0] in ("Wq", "Wk", "Wv", "Wo", "position")
+    return f"attention/{name}" if stays else f"attention/position/{name}"
+
+
 def upgraded_checkpoint(version: int, fields: dict[str, Any]) -> dict[str, Any]:
     """The fields of a `Checkpoint`, from those of one of this version."""
     if version < 2:
         fields = _from_version_1(fields)
+    if version < 3:
+        fields = _from_version_2(fields)
     return fields
+
+
+def _from_version_2(old: dict[str, Any]) -> dict[str, Any]:
+    """Moves the weights of each GTrXL layer, and whatever an optimiser keeps for each of them."""
+    layer = re.compile(r".*?/params/(.*layers_\d+)/attention/Wq")
+    layers = {found[1] for name in old["arrays"] if (found := layer.fullmatch(name))}
+
+    def renamed(name: str) -> str:
+        for path in layers:
+            before, found, within = name.partition(f"/{path}/attention/")
+            if found:
+                return f"{before}/{path}/{_place_in_layer(within)}"
+        return name
+
+    return old | {"arrays": {renamed(name): x for name, x in old["arrays"].items()}}
 
 
 def _from_version_1(old: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from jax import Array
 from gtrxl import options
 from gtrxl.masks import blank_out
 from gtrxl.nn.core import check_choice
-from gtrxl.nn.kernels import dense, operations
+from gtrxl.nn.kernels.layers import Conv, Dense
 from gtrxl.nn.norms import BatchNorm
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -34,7 +34,7 @@ def check_width(module: nn.Module, layer: str, x: Array, unit: str = "features")
             raise ValueError(f"{name} got shape {x.shape}, expected {width} {unit}")
 
 
-class Stack(nn.Module):
+class Layers(nn.Module):
     """The options of a stack of layers, each followed by `norm` and then `activation`."""
 
     _: KW_ONLY
@@ -42,7 +42,6 @@ class Stack(nn.Module):
     use_bias: bool = True
     norm: str = "none"  # or "layer" or "batch", over the last axis
     dtype: Any = jnp.float32
-    implementation: str = "auto"  # or "plain": ordinary JAX, so that `jvp` works
 
     def activate(self, x: Array, layer: int, valid: Array | None, train: bool) -> Array:
         check_choice("norm", self.norm, options.Norm)
@@ -64,7 +63,7 @@ class Stack(nn.Module):
         check_width(self, first, x, axes[-1])
 
 
-class MLP(Stack):
+class MLP(Layers):
     """[..., features] to [..., hidden_dims[-1]]. With no `hidden_dims` it is the identity."""
 
     hidden_dims: Sequence[int] = options.HIDDEN_DIMS
@@ -72,14 +71,14 @@ class MLP(Stack):
     @nn.compact
     def __call__(self, x: Array, valid: Array | None = None, train: bool = False) -> Array:
         self.check(x, ("features",), "dense_0", valid)
-        x, layer = blank_out(valid, x), dense(self.implementation)
+        x = blank_out(valid, x)
         for i, width in enumerate(self.hidden_dims):
-            x = layer(width, self.use_bias, self.dtype, kernel_init=HE, name=f"dense_{i}")(x)
+            x = Dense(width, self.use_bias, self.dtype, kernel_init=HE, name=f"dense_{i}")(x)
             x = self.activate(x, i, valid, train)
         return x.astype(jnp.float32)
 
 
-class CNN(Stack):
+class CNN(Layers):
     """[..., height, width, channels] to [..., features]: convolutions, flattened.
 
     Attributes:
@@ -99,7 +98,7 @@ class CNN(Stack):
         check_choice("pool", self.pool, options.Pool)
         size, x = x.shape[-3:-1], blank_out(valid, x)
         for i, (channels, kernel, stride) in enumerate(self.filters):
-            x = nn.Conv(
+            x = Conv(
                 channels,
                 (kernel, kernel),
                 stride,
@@ -107,7 +106,6 @@ class CNN(Stack):
                 use_bias=self.use_bias,
                 dtype=self.dtype,
                 kernel_init=HE,
-                conv_general_dilated=operations(self.implementation).convolve,
                 name=f"conv_{i}",
             )(x)
             if min(x.shape[-3:-1]) < (1 if self.pool == "none" else 2):

@@ -10,28 +10,18 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from gtrxl.nn.kernels import operations
+from gtrxl.nn.kernels.layers import Dense
 from gtrxl.options import GateName
 
 
-class Kernel(nn.Module):
-    """The weights of a `Dense` without a bias."""
-
-    @nn.compact
-    def __call__(self, *shape: int) -> Array:
-        return self.param("kernel", nn.initializers.lecun_normal(), shape, jnp.float32)
-
-
 class Gate(nn.Module):
-    """Helpers for writing a gate. The `GTrXL` that holds it sets both fields to its own."""
+    """Helpers for writing a gate. The `GTrXL` that holds it sets `dtype` to its own."""
 
     dtype: Any = jnp.float32
-    implementation: str = "plain"
 
-    def linear(self, x: Array, *names: str) -> list[Array]:
-        """`x` through a square matrix for each name."""
-        kernels = [Kernel(name=name)(x.shape[-1], x.shape[-1]).astype(self.dtype) for name in names]
-        return [y.astype(x.dtype) for y in operations(self.implementation).matmuls(x, kernels)]
+    def linear(self, name: str, x: Array) -> Array:
+        """`x` through the learned square matrix of this name."""
+        return Dense(x.shape[-1], use_bias=False, dtype=self.dtype, name=name)(x).astype(x.dtype)
 
     def offset(self, start: float, like: Array) -> Array:
         """The learned bias `b`, shaped as `like`."""
@@ -54,8 +44,7 @@ class Residual(Gate):
 class InputGate(Gate):
     @nn.compact
     def __call__(self, x: Array, y: Array) -> Array:
-        [w_x] = self.linear(x, "W")
-        z = self.openness(1 - nn.sigmoid(w_x))
+        z = self.openness(1 - nn.sigmoid(self.linear("W", x)))
         return (1 - z) * x + y
 
 
@@ -64,8 +53,7 @@ class OutputGate(Gate):
 
     @nn.compact
     def __call__(self, x: Array, y: Array) -> Array:
-        [w_x] = self.linear(x, "W")
-        z = self.openness(nn.sigmoid(w_x - self.offset(self.bias, x)))
+        z = self.openness(nn.sigmoid(self.linear("W", x) - self.offset(self.bias, x)))
         return x + z * y
 
 
@@ -74,8 +62,7 @@ class HighwayGate(Gate):
 
     @nn.compact
     def __call__(self, x: Array, y: Array) -> Array:
-        [w_x] = self.linear(x, "W")
-        z = self.openness(1 - nn.sigmoid(w_x + self.offset(self.bias, x)))
+        z = self.openness(1 - nn.sigmoid(self.linear("W", x) + self.offset(self.bias, x)))
         return (1 - z) * x + z * y
 
 
@@ -84,10 +71,8 @@ class SigTanhGate(Gate):
 
     @nn.compact
     def __call__(self, x: Array, y: Array) -> Array:
-        [w_y] = self.linear(y, "W")
-        z = self.openness(nn.sigmoid(w_y - self.offset(self.bias, x)))
-        [u_y] = self.linear(y, "U")
-        return x + z * jnp.tanh(u_y)
+        z = self.openness(nn.sigmoid(self.linear("W", y) - self.offset(self.bias, x)))
+        return x + z * jnp.tanh(self.linear("U", y))
 
 
 class GRUGate(Gate):
@@ -95,12 +80,11 @@ class GRUGate(Gate):
 
     @nn.compact
     def __call__(self, x: Array, y: Array) -> Array:
-        wr_y, wz_y, wg_y = self.linear(y, "Wr", "Wz", "Wg")
-        ur_x, uz_x = self.linear(x, "Ur", "Uz")
-        r = nn.sigmoid(wr_y + ur_x)
-        z = self.openness(nn.sigmoid(wz_y + uz_x - self.offset(self.bias, x)))
-        [ug_rx] = self.linear(r * x, "Ug")
-        return (1 - z) * x + z * jnp.tanh(wg_y + ug_rx)
+        linear, b = self.linear, self.offset(self.bias, x)
+        r = nn.sigmoid(linear("Wr", y) + linear("Ur", x))
+        z = self.openness(nn.sigmoid(linear("Wz", y) + linear("Uz", x) - b))
+        h = jnp.tanh(linear("Wg", y) + linear("Ug", r * x))
+        return (1 - z) * x + z * h
 
 
 GATES: dict[GateName, type[Gate]] = {

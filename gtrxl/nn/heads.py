@@ -12,7 +12,7 @@ from jax import Array
 from gtrxl import options
 from gtrxl.nn.distributions import Categorical, Combined, Gaussian, Joint
 from gtrxl.nn.encoders import MLP, check_width
-from gtrxl.nn.kernels import dense
+from gtrxl.nn.kernels.layers import Dense
 
 NEAR_ZERO = nn.initializers.variance_scaling(1e-4, "fan_in", "normal")
 
@@ -35,7 +35,6 @@ class PolicyHead(nn.Module):
         free_log_std: learn the log deviation as a parameter, not as a function of the state.
         log_std_init: where the log deviation starts.
         log_std_bounds: where it is clipped.
-        implementation: "auto", or "plain" for ordinary JAX. `hidden` has its own.
         combined: make the choices as one, with a logit for each combination, not independently.
     """
 
@@ -46,7 +45,6 @@ class PolicyHead(nn.Module):
     log_std_init: float = 0.0
     log_std_bounds: tuple[float, float] = options.LOG_STD_BOUNDS
     _: KW_ONLY
-    implementation: str = "auto"
     combined: bool = False
 
     @nn.compact
@@ -57,8 +55,7 @@ class PolicyHead(nn.Module):
             if width == 0:
                 return jnp.zeros((*x.shape[:-1], 0), jnp.float32)
             check_width(self, name, x)
-            layer = dense(self.implementation)
-            return layer(width, self.hidden.use_bias, kernel_init=NEAR_ZERO, name=name)(x)
+            return Dense(width, self.hidden.use_bias, kernel_init=NEAR_ZERO, name=name)(x)
 
         combined = self.combined and len(self.choices) > 1
         sizes = [math.prod(self.choices)] if combined else self.choices
@@ -82,11 +79,9 @@ class ValueHead(nn.Module):
     """[..., D] to [...], through the `hidden` layers."""
 
     hidden: MLP = MLP(())
-    _: KW_ONLY
-    implementation: str = "auto"
 
     @nn.compact
     def __call__(self, x: Array, valid: Array | None = None, train: bool = False) -> Array:
         x = self.hidden(x, valid, train)
         check_width(self, "value", x)
-        return dense(self.implementation)(1, self.hidden.use_bias, name="value")(x)[..., 0]
+        return Dense(1, self.hidden.use_bias, name="value")(x)[..., 0]

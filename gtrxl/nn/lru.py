@@ -27,7 +27,7 @@ def times(a: Array, b: Array) -> Array:
     return jnp.stack([a_re * b_re - a_im * b_im, a_re * b_im + a_im * b_re], axis=-2)
 
 
-class Stretch(NamedTuple):
+class Transition(NamedTuple):
     """What some steps make of a state h: `decay h + drive`, or `drive` if they hold a reset."""
 
     decay: Array
@@ -37,9 +37,9 @@ class Stretch(NamedTuple):
     def after(self, h: Array) -> Array:
         return times(self.decay, blank_out(~self.reset, h)) + self.drive
 
-    def then(self, later: "Stretch") -> "Stretch":
+    def then(self, later: "Transition") -> "Transition":
         decay = times(later.decay, self.decay)
-        return Stretch(decay, later.after(self.drive), self.reset | later.reset)
+        return Transition(decay, later.after(self.drive), self.reset | later.reset)
 
 
 def _log_rate(key: Array, width: int) -> Array:
@@ -118,11 +118,11 @@ class LRU(RecurrentCore):
         resets = jnp.zeros(x.shape[:2], bool) if episode_start is None else episode_start
 
         def scan(h: Array, decay: Array, drive: Array) -> Array:
-            steps = Stretch(decay, drive, resets)
+            steps = Transition(decay, drive, resets)
             if valid is not None:  # padding leaves the state as it is
                 one = jnp.zeros_like(decay).at[..., 0, :].set(1)
-                steps = Stretch(select(valid, decay, one), *blank_out(valid, (drive, resets)))
-            so_far = jax.lax.associative_scan(Stretch.then, steps, axis=1)
+                steps = Transition(select(valid, decay, one), *blank_out(valid, (drive, resets)))
+            so_far = jax.lax.associative_scan(Transition.then, steps, axis=1)
             return so_far.after(jnp.broadcast_to(h[:, None], drive.shape))
 
         y, records = self._through(blank_out(valid, x), self.prefill(memory), scan)

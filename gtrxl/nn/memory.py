@@ -22,20 +22,13 @@ class Memory:
         return jnp.where(real[:, None, :, None], self.states, 0)
 
 
-def earlier_steps(length: Array, episode_start: Array | None, steps: int) -> Array:
+def history_lengths(length: Array, episode_start: Array | None, steps: int) -> Array:
     """[B, T]: how many earlier steps of its own episode each step has, counting memory's."""
     t = jnp.arange(steps)[None]
     began = -length[:, None]
     if episode_start is not None:
         began = jax.lax.cummax(jnp.where(episode_start, t, began), axis=1)
     return t - began
-
-
-def window_mask(earlier: Array, memory_length: int, slots: int | None = None) -> Array:
-    """[B, T, slots + T]: true where a step attends to a key of `[newest slots, steps]`."""
-    steps, slots = earlier.shape[1], memory_length if slots is None else slots
-    lag = jnp.arange(steps)[:, None] + slots - jnp.arange(slots + steps)[None]
-    return (lag[None] >= 0) & (lag[None] <= jnp.minimum(earlier, memory_length)[:, :, None])
 
 
 def real_first(valid: Array) -> tuple[Array, Array]:
@@ -59,8 +52,8 @@ def append(
     """The memory after each row's last real step. `records` is [B, T, L, D], padding last."""
     steps, slots = records.shape[1], memory.states.shape[2]
     joined = jnp.concatenate([memory.states, records.swapaxes(1, 2)], axis=2)
-    earlier = earlier_steps(memory.length, episode_start, steps)
-    lengths = jnp.concatenate([memory.length[:, None], earlier + 1], axis=1)  # after 0..T steps
+    before = history_lengths(memory.length, episode_start, steps)
+    lengths = jnp.concatenate([memory.length[:, None], before + 1], axis=1)  # after 0..T steps
     if valid is None:
         states, length = joined[:, :, steps:], lengths[:, steps]
     else:

@@ -7,10 +7,12 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from gtrxl.nn.gates import Gate
-from gtrxl.nn.positions import POSITIONS, Position
+from gtrxl.nn.positions import POSITIONS, Encoding, Position
 
 Make = Callable[..., nn.Module]
 
@@ -47,7 +49,7 @@ def takes_bias(make: Make) -> bool:
     return "bias" in inspect.signature(make).parameters
 
 
-def make_gate(make: Make, bias: float | None, dtype: Any, implementation: str) -> nn.Module:
+def make_gate(make: Make, bias: float | None, dtype: Any) -> nn.Module:
     gate = make(bias=bias) if bias is not None and takes_bias(make) else make()
     if not isinstance(gate, nn.Module) or not callable(gate):
         raise ValueError(
@@ -58,7 +60,7 @@ def make_gate(make: Make, bias: float | None, dtype: Any, implementation: str) -
     except TypeError as error:
         raise ValueError(f"gate {name_of(make)} cannot be called with (x, y): {error}") from None
     if isinstance(gate, Gate):
-        return gate.clone(dtype=dtype, implementation=implementation)
+        return gate.clone(dtype=dtype)
     return gate
 
 
@@ -72,6 +74,40 @@ def make_position(make: Make) -> Position:
     if not own_code and type(position) is not Position:
         raise ValueError(f"position {name_of(make)} has none of the methods turn, bias and embed")
     return position
+
+
+def encoding(position: Position, lags: Any, heads: int, head_dim: int, width: int) -> Encoding:
+    """What `position` supplies for the `lags` of a window."""
+    if (bias := position.bias(lags, heads)) is not None:
+        check_result("position", position, "bias", bias, (heads, len(lags)))
+    match position.embed(lags, heads, head_dim, width):
+        case None:
+            zeros = jnp.zeros((1, 1, heads, head_dim), jnp.float32)
+            return Encoding(None, zeros, zeros, bias)
+        case (r, u, v):
+            check_result("position", position, "r", r, (heads, head_dim, len(lags)))
+            check_result("position", position, "u", u, (heads, head_dim))
+            check_result("position", position, "v", v, (heads, head_dim))
+            return Encoding(r, u[None, None], v[None, None], bias)
+    raise ValueError(f"position {name_of(position)}: embed must return (r, u, v)")
+
+
+def turn(position: Position, x: Array, places: Any) -> Array:
+    return _heads_first(position, "turn", x, places)
+
+
+def aim(position: Position, q: Array, reach: Array) -> Array:
+    return _heads_first(position, "aim", q, reach)
+
+
+def _heads_first(position: Position, method: str, x: Array, argument: Any) -> Array:
+    """`x` [B, T, H, K] through a method of `position`, which takes and gives [H, B, T, K]."""
+    if not overrides(position, Position, method):
+        return x
+    x = jnp.moveaxis(x, 2, 0)
+    result = getattr(position, method)(x, argument)
+    check_result("position", position, method, result, x.shape)
+    return jnp.moveaxis(result, 0, 2).astype(x.dtype)
 
 
 def check_result(role: str, part: nn.Module, what: str, x: Any, shape: tuple[int, ...]) -> None:

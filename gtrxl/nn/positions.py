@@ -1,8 +1,9 @@
 """How attention learns where a key lies: by its lag, the number of steps back from the query."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -16,6 +17,15 @@ def sinusoids(steps: Any, width: int) -> Any:
     rates = 10000.0 ** (-np.arange(0, width, 2) / width)
     angles = steps[..., None] * rates.reshape((1,) * steps.ndim + (-1,))
     return xp.concatenate([xp.sin(angles), xp.cos(angles)], -1)[..., :width].astype(np.float32)
+
+
+class Encoding(NamedTuple):
+    """What a position scheme supplies for lags 0 to M. It depends on the weights alone."""
+
+    r: Array | None  # [H, K, M + 1]
+    u: Array  # [1, 1, H, K]
+    v: Array  # [1, 1, H, K]
+    bias: Array | None  # [H, M + 1]
 
 
 class Position(nn.Module):
@@ -61,16 +71,18 @@ class Relative(Position):
         init, heads = nn.initializers, (num_heads, head_dim)
         w_r = self.param("Wr", init.lecun_normal(), (embed_dim, num_heads * head_dim), jnp.float32)
         u, v = (self.param(name, init.zeros, heads, jnp.float32) for name in "uv")
-        return (w_r.T @ sinusoids(lags, embed_dim).T).reshape(*heads, -1), u, v
+        return (sinusoids(lags, embed_dim) @ w_r).T.reshape(*heads, -1), u, v
 
 
 class Rotary(Position):
-    """Features n and n + K / 2 turn as a pair, in proportion to their place (Su et al. 2021)."""
+    """RoPE: features n and n + K / 2 turn as a pair, by their place (Su et al. 2021)."""
 
     def turn(self, x: Array, places: Any) -> Array:
         if x.shape[-1] % 2:
             raise ValueError(f"position 'rotary' needs an even head_dim, and got {x.shape[-1]}")
-        sin, cos = jnp.split(sinusoids(places[None, None], x.shape[-1]), 2, axis=-1)
+        # The barrier keeps XLA from computing the angles again for each row. FIG_ROPE
+        angles = jax.lax.optimization_barrier(sinusoids(places[None, None], x.shape[-1]))
+        sin, cos = jnp.split(angles, 2, axis=-1)
         a, b = jnp.split(x, 2, axis=-1)
         return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1)
 

@@ -6,7 +6,6 @@ With E a layer's input, Mem its earlier inputs, A attention and f a two-layer Re
     norm_position="post"   Y = LN(g1(E, A([Mem, E])))          E' = LN(g2(Y, f(Y)))
 """
 
-import warnings
 from collections.abc import Callable
 from dataclasses import KW_ONLY
 from typing import Any
@@ -20,11 +19,12 @@ from jax import Array
 from gtrxl import options
 from gtrxl.masks import blank_out
 from gtrxl.nn import parts
-from gtrxl.nn.attention import Attention, Ring
+from gtrxl.nn.attention import Attention
 from gtrxl.nn.core import Core, as_flags, check_choice, check_input, check_like, check_positive
 from gtrxl.nn.gates import GATES
-from gtrxl.nn.kernels import band, dense
-from gtrxl.nn.memory import Memory, append, earlier_steps, moved, real_first
+from gtrxl.nn.kernels.attention import FastAttention
+from gtrxl.nn.kernels.layers import Dense
+from gtrxl.nn.memory import Memory, append, history_lengths, moved, real_first
 from gtrxl.nn.positions import POSITIONS
 
 
@@ -32,23 +32,8 @@ from gtrxl.nn.positions import POSITIONS
 class Cache:
     """What `step` works on. Its layout is private."""
 
-    rings: tuple[Ring, ...]
-    slot: Array  # [], where the next step is written
+    layers: tuple[Any, ...]  # each from its attention's `prefill`
     length: Array  # [B], as Memory.length
-
-    def rows(self) -> tuple[Any, Array]:
-        """What differs between rows, after one step from `prefill` or `with_rows`.
-
-        That is each layer's keys and values [B, G, K, M], oldest first, and `length`.
-        """
-        pairs = [(ring.keys, ring.values) for ring in self.rings]
-        return jax.tree.map(lambda a: a[..., 1:].swapaxes(0, 1), pairs), self.length
-
-    def with_rows(self, rows: tuple[Any, Array]) -> "Cache":
-        """A cache from `prefill`, holding these `rows` in place of its own."""
-        pairs = jax.tree.map(lambda a: band.padded(a.swapaxes(0, 1), 3, 1), rows[0])
-        rings = (Ring(k, v, ring.terms) for (k, v), ring in zip(pairs, self.rings, strict=True))
-        return Cache(tuple(rings), self.slot, rows[1])
 
 
 class Layer(nn.Module):
@@ -58,51 +43,47 @@ class Layer(nn.Module):
     mlp_dim: int
     gate: parts.Make
     gate_bias: float | None
+    norm_position: str
+    dtype: Any
 
     def setup(self) -> None:
-        a = self.attention
-        self.norm1 = a.norm if a.pre_norm else nn.LayerNorm(use_fast_variance=False)
+        self.norm1 = nn.LayerNorm(use_fast_variance=False)
         self.norm2 = nn.LayerNorm(use_fast_variance=False)
-        self.gate1, self.gate2 = (
-            parts.make_gate(self.gate, self.gate_bias, a.dtype, a.implementation) for _ in range(2)
-        )
-        self.mlp1 = dense(a.implementation)(self.mlp_dim, dtype=a.dtype)
-        self.mlp2 = dense(a.implementation)(a.embed_dim, dtype=a.dtype)
+        self.gate1 = parts.make_gate(self.gate, self.gate_bias, self.dtype)
+        self.gate2 = parts.make_gate(self.gate, self.gate_bias, self.dtype)
+        self.mlp1 = Dense(self.mlp_dim, dtype=self.dtype)
+        self.mlp2 = Dense(self.attention.embed_dim, dtype=self.dtype)
 
-    def equations(self, e: Array, attend: Callable) -> tuple[Array, Any]:
-        """E' from E. `attend` gives attention's output, and a cache that is passed on."""
+    def __call__(self, e: Array, mem: Array, reach: Array) -> Array:
+        """E' [B, T, D], from E [B, T, D] and Mem [B, M, D]."""
+        a, weights = self.attention(self.pre_norm(e), self.pre_norm(mem), reach)
+        self.attention.sow("intermediates", "weights", weights)
+        return self.after_attention(e, a)
+
+    def pre_norm(self, x: Array) -> Array:
+        return self.norm1(x) if self.norm_position == "pre" else x
+
+    def after_attention(self, e: Array, a: Array) -> Array:
+        """E' from E and attention's output A."""
         g1, g2 = _checked(self.gate1), _checked(self.gate2)
-        if self.attention.pre_norm:
-            a, cache = attend(self.norm1(e))
+        if self.norm_position == "pre":
             y = g1(e, nn.relu(a))
-            return g2(y, nn.relu(self.mlp(self.norm2(y)))), cache
-        a, cache = attend(e)
+            return g2(y, nn.relu(self.mlp(self.norm2(y))))
         y = self.norm1(g1(e, a))
-        return self.norm2(g2(y, self.mlp(y))), cache
+        return self.norm2(g2(y, self.mlp(y)))
 
     def mlp(self, y: Array) -> Array:
         return self.mlp2(nn.relu(self.mlp1(y))).astype(y.dtype)
 
-    def normed(self, past: Array) -> Array:
-        """Mem as attention reads it: through the same norm as E."""
-        return self.norm1(past) if self.attention.pre_norm else past
+    def prefill(self, mem: Array) -> Any:
+        return self.attention.prefill(self.pre_norm(mem))
 
-    def __call__(self, e: Array, past: Array, earlier: Array) -> Array:
-        def newest(slots: int) -> Array:
-            return self.normed(past[:, past.shape[1] - slots :])
-
-        def attend(x: Array) -> tuple[Array, None]:
-            return self.attention(x, newest, earlier).reshape(steps.shape), None
-
-        # As one matrix the steps run faster, but what is sown must keep its axes.
-        steps = e if self.is_mutable_collection("intermediates") else self.attention.ops.rows(e)
-        return self.equations(steps, attend)[0].reshape(e.shape)
-
-    def prefill(self, past: Array) -> Ring:
-        return self.attention.prefill(self.normed(past), len(past))
-
-    def step(self, e: Array, ring: Ring, slot: Array, earlier: Array) -> tuple[Array, Ring]:
-        return self.equations(e, lambda x: self.attention.step(x, ring, slot, earlier))
+    def step(self, e: Array, cache: Any, reach: Array) -> tuple[Array, Any]:
+        """`__call__` for one step, E [B, D], and the next cache."""
+        a, weights, cache = self.attention.step(self.pre_norm(e)[:, None], cache, reach[:, None])
+        if weights is not None:
+            self.attention.sow("intermediates", "weights", weights[:, :, 0])
+        return self.after_attention(e, a[:, 0]), cache
 
 
 def _checked(gate: Any) -> Callable[[Array, Array], Array]:
@@ -134,8 +115,8 @@ class GTrXL(Core):
         dtype: of the matrix products. Parameters, softmax, the stream and memory stay float32.
         remat: recompute each layer in the backward pass, to save memory.
         attention_scale: multiplies the scores. Above 1, one slot can stand out of a long memory.
-        implementation: "plain" is ordinary JAX, so `jvp` and `jacfwd` work. "auto" computes the
-            same faster, and is plain with your own gate, position or overriding method.
+        implementation: "plain" runs `nn/attention.py` as it is written, so `jvp` and `jacfwd` work.
+            "auto" computes the same with a KV cache, and at linear cost in long sequences.
         num_kv_heads: G, the heads of keys and values, each shared by H / G heads; by default H.
     """
 
@@ -160,10 +141,9 @@ class GTrXL(Core):
         gate = parts.maker("gate", self.gate, GATES)
         parts.maker("position", self.position, POSITIONS)
         if self.gate_bias is not None and not parts.takes_bias(gate):
-            problem = f"gate_bias is set, but gate {parts.name_of(self.gate)} takes no `bias`"
-            if not isinstance(self.gate, str):
-                raise ValueError(problem)
-            warnings.warn(problem, stacklevel=1)  # stored runs may have this pair
+            raise ValueError(
+                f"gate_bias is set, but gate {parts.name_of(self.gate)} takes no `bias`"
+            )
         check_choice("norm_position", self.norm_position, options.NormPosition)
         check_choice("implementation", self.implementation, options.Implementation)
         check_positive(self, "embed_dim", "num_layers", "num_heads", "head_dim", "mlp_dim")
@@ -186,30 +166,26 @@ class GTrXL(Core):
     def setup(self) -> None:
         gate = parts.maker("gate", self.gate, GATES)
         position = parts.maker("position", self.position, POSITIONS)
-        built_in = (
-            gate in GATES.values()
-            and position in POSITIONS.values()
-            and not parts.overrides(self, GTrXL, "setup", "__call__", "prefill", "step")
-        )
+        attention = Attention if self.implementation == "plain" else FastAttention
         layer = nn.remat(Layer) if self.remat else Layer
         self.layers = [
             layer(
-                attention=Attention(
+                attention=attention(
                     embed_dim=self.embed_dim,
                     num_heads=self.num_heads,
                     num_kv_heads=self.num_kv_heads or self.num_heads,
                     head_dim=self.head_dim or self.embed_dim // self.num_heads,
                     memory_length=self.memory_length,
                     make_position=position,
-                    pre_norm=self.norm_position == "pre",
                     attention_scale=self.attention_scale,
                     dtype=self.dtype,
-                    implementation=self.implementation if built_in else "plain",
                     parent=None,
                 ),
                 mlp_dim=self.mlp_dim or self.embed_dim,
                 gate=gate,
                 gate_bias=self.gate_bias,
+                norm_position=self.norm_position,
+                dtype=self.dtype,
             )
             for _ in range(self.num_layers)
         ]
@@ -247,7 +223,7 @@ class GTrXL(Core):
     ) -> tuple[Array, Memory]:
         """`x` [B, T, D] to `y` [B, T, D], and the memory after each row's last real step."""
         check_input(x, "B, T, D", self.embed_dim)
-        past = self._past(memory, len(x))
+        mem = self._mem(memory, len(x))
         episode_start = as_flags("episode_start", episode_start, x.shape[:2])
         valid = as_flags("valid", valid, x.shape[:2])
         e, inputs = blank_out(valid, jnp.asarray(x, self._stream_dtype)), []
@@ -255,19 +231,20 @@ class GTrXL(Core):
         if valid is not None:  # padding goes last, where no real step sees it
             places = real_first(valid)
             e, episode_start, real = moved((e, episode_start, valid), places)
-        earlier = earlier_steps(memory.length, episode_start, x.shape[1])
+        reach = history_lengths(memory.length, episode_start, x.shape[1])
+        reach = jnp.minimum(reach, self.memory_length)
         for i, layer in enumerate(self.layers):
             inputs.append(e)
-            e = layer(e, past[:, i], earlier)
+            e = layer(e, mem[:, i], reach)
         if valid is not None:
             e = blank_out(valid, e.at[places].get(unique_indices=True, mode="promise_in_bounds"))
         return e, append(memory, jnp.stack(inputs, 2), episode_start, real)
 
     def prefill(self, memory: Memory) -> Cache:
-        """Project `memory` to keys and values, once, with the current weights."""
-        past = self._past(memory, len(memory.length))
-        rings = tuple(layer.prefill(past[:, i]) for i, layer in enumerate(self.layers))
-        return Cache(rings, jnp.array(self.memory_length, jnp.int32), memory.length)
+        """The KV cache: `memory` as keys and values, under the current weights."""
+        mem = self._mem(memory, len(memory.length))
+        layers = tuple(layer.prefill(mem[:, i]) for i, layer in enumerate(self.layers))
+        return Cache(layers, memory.length)
 
     def step(
         self, x: Array, cache: Cache, episode_start: Array | None = None
@@ -279,22 +256,19 @@ class GTrXL(Core):
                 f"step needs the cache that prefill makes of a memory of {len(x)} rows"
             )
         episode_start = as_flags("episode_start", episode_start, x.shape[:1])
-        earlier = (
-            cache.length if episode_start is None else jnp.where(episode_start, 0, cache.length)
-        )
-        e, inputs, rings = jnp.asarray(x, self._stream_dtype), [], []
-        for layer, ring in zip(self.layers, cache.rings, strict=True):
+        reach = cache.length if episode_start is None else jnp.where(episode_start, 0, cache.length)
+        e, inputs, caches = jnp.asarray(x, self._stream_dtype), [], []
+        for layer, before in zip(self.layers, cache.layers, strict=True):
             inputs.append(e)
-            e, ring = layer.step(e, ring, cache.slot, earlier)
-            rings.append(ring)
-        slot = (cache.slot + 1) % (self.memory_length + 1)
-        cache = Cache(tuple(rings), slot, jnp.minimum(earlier + 1, self.memory_length))
+            e, after = layer.step(e, before, reach)
+            caches.append(after)
+        cache = Cache(tuple(caches), jnp.minimum(reach + 1, self.memory_length))
         return e, cache, jnp.stack(inputs, 1)
 
     @property
     def _stream_dtype(self) -> Any:
         return jnp.promote_types(self.dtype, jnp.float32)
 
-    def _past(self, memory: Memory, batch_size: int) -> Array:
+    def _mem(self, memory: Memory, batch_size: int) -> Array:
         check_like("memory", memory, jax.eval_shape(lambda: self.initial_memory(batch_size)))
         return jax.lax.stop_gradient(memory.cleared())

@@ -1,26 +1,20 @@
-"""The fast implementation equals the plain one, which is ordinary JAX."""
+"""The kernels equal the definition, as it stands and after an edit."""
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from gtrxl import GTrXL
-from gtrxl.nn import CNN, MLP, PolicyHead, ValueHead, kernels
-from gtrxl.nn.gates import GRUGate
-from gtrxl.nn.kernels import band
-from gtrxl.nn.kernels import fast as fast_kernels
-from gtrxl.nn.positions import Relative
+from gtrxl.nn import CNN, PolicyHead, Position, kernels
+from gtrxl.nn.attention import Attention
+from gtrxl.nn.kernels import attention as fast_attention
+from gtrxl.nn.kernels import layers
 from tests.helpers import assert_close, randomized
 from tests.nn.running import draw, step_by_step
 
 SMALL = (4, 1, 2, 3)
-LAYERS = {
-    "MLP": (MLP((5, 3)), (2, 3, 4)),
-    "CNN": (CNN(((3, 3, 2), (2, 2, 1))), (2, 5, 6, 2)),
-    "policy": (PolicyHead((2, 3), 2, free_log_std=False), (2, 4)),
-    "value": (ValueHead(), (2, 4)),
-}
 
 
 def outputs_and_gradients(f, *arguments):
@@ -29,11 +23,6 @@ def outputs_and_gradients(f, *arguments):
         return sum(jnp.sin(leaf).sum() for leaf in jax.tree.leaves(y)), y
 
     return jax.jit(jax.grad(loss, has_aux=True))(arguments)
-
-
-def is_plain(module, *arguments):
-    program = str(jax.make_jaxpr(module.apply)(randomized(module, *arguments), *arguments))
-    return "custom_vjp" not in program and "optimization_barrier" not in program
 
 
 @pytest.mark.parametrize(
@@ -60,7 +49,7 @@ def test_gtrxl_whole_in_blocks_and_through_the_cache(settings, monkeypatch):
 
     expected = run(plain.apply)
     assert_close(run(lambda *arguments: step_by_step(fast, *arguments)), expected, 2e-5)
-    monkeypatch.setattr(band, "BLOCK", 4)
+    monkeypatch.setattr(fast_attention, "BLOCK", 4)
     assert_close(run(fast.apply), expected, 2e-5)
 
 
@@ -71,8 +60,8 @@ def test_gtrxl_whole_in_blocks_and_through_the_cache(settings, monkeypatch):
 )
 def test_skipping_empty_memory_changes_nothing(block, settings, monkeypatch):
     """The lengths lie on each side of the memories that are tried: 2, 8 and 16 slots."""
-    monkeypatch.setattr(fast_kernels, "LEAST_SLOTS", 2)
-    monkeypatch.setattr(band, "BLOCK", block)
+    monkeypatch.setattr(fast_attention, "LEAST_SLOTS", 2)
+    monkeypatch.setattr(fast_attention, "BLOCK", block)
     fast = GTrXL(4, 1, 2, 16, gate="residual", **settings)
     variables, x, memory, starts = draw(fast, steps=12)
     assert "cond[" in str(jax.make_jaxpr(fast.apply)(variables, x, memory))
@@ -92,47 +81,100 @@ def test_skipping_empty_memory_changes_nothing(block, settings, monkeypatch):
             assert_close(got(held, flags), expected(held, flags), 2e-5)
 
 
+def lag_and_content(self, q, k, i, j, *rest, score=Attention.score):
+    """The score with one more term."""
+    slope = jnp.cos(i[:, None] - j[None, :])[None, None]
+    return score(self, q, k, i, j, *rest) + slope * q[..., :1].swapaxes(1, 2)
+
+
+def test_a_term_added_to_the_definition_counts_on_every_path(monkeypatch):
+    auto = GTrXL(*SMALL, gate="residual")
+    plain = auto.clone(implementation="plain")
+    arguments = draw(auto, steps=7)
+    before = jax.jit(lambda: plain.apply(*arguments)[0])()
+    monkeypatch.setattr(Attention, "score", lag_and_content)
+    monkeypatch.setattr(fast_attention, "BLOCK", 4)
+
+    def paths(core):
+        return [core.apply(*arguments)[0], step_by_step(core, *arguments)[0]]
+
+    expected, *others = jax.jit(lambda: paths(plain) + paths(auto))()
+    assert np.abs(expected - before).max() > 0.01
+    assert_close(others, [expected] * 3, 2e-5)
+
+
+def test_the_relative_shift_gives_way_to_other_lags():
+    rng, j = np.random.default_rng(0), np.arange(6)
+    q, r = (rng.normal(size=shape).astype("f") for shape in [(1, 3, 2, 2), (2, 2, 4)])
+    halved = (j[3:, None] - j).clip(0, 3) // 2
+    module = fast_attention.FastAttention(4, 2, 2, 2, 3, Position, 1.0, jnp.float32)
+    got, _ = module.init_with_output(jax.random.key(0), q, r, halved, method="dot_at_lags")
+    assert_close(got, np.einsum("bqhk,hkqw->bhqw", q, r[..., halved]))
+
+
+class LearnedBias(Position):
+    @nn.compact
+    def bias(self, lags, num_heads):
+        return self.param("table", nn.initializers.zeros, (num_heads, len(lags)))
+
+
 @pytest.mark.parametrize(
-    ("position", "groups"), [("rotary", 1), ("alibi", 2), ("none", 4), ("relative", 2)]
+    ("position", "groups", "edited", "fuses"),
+    [
+        ("rotary", 1, False, True),
+        ("alibi", 2, False, True),
+        ("none", 4, True, False),
+        ("relative", 2, False, False),
+        (LearnedBias, 4, False, False),
+    ],
 )
-def test_the_accelerators_path_equals_plain(position, groups, monkeypatch):
+def test_an_accelerator_fuses_only_what_equals_plain(position, groups, edited, fuses, monkeypatch):
     auto = GTrXL(
-        8, 1, 4, 3, gate="output", position=position, attention_scale=2, num_kv_heads=groups
+        8, 1, 4, 3, gate="residual", position=position, attention_scale=2, num_kv_heads=groups
     )
     variables, x, memory, starts = draw(auto, steps=7)
+    if edited:
+        monkeypatch.setattr(Attention, "score", lag_and_content)
 
     def run(core):
         return outputs_and_gradients(lambda v, x: core.apply(v, x, memory, starts)[0], variables, x)
 
-    expected, calls, real = (
-        run(auto.clone(implementation="plain")),
-        [],
-        jax.nn.dot_product_attention,
-    )
+    expected = run(auto.clone(implementation="plain"))
+    queries, real = [], jax.nn.dot_product_attention
     monkeypatch.setattr(kernels, "on_accelerator", lambda: True)
-    monkeypatch.setattr(band, "BLOCK", 4)
+    monkeypatch.setattr(fast_attention, "BLOCK", 4)
     monkeypatch.setattr(
-        jax.nn, "dot_product_attention", lambda *a, **k: calls.append(k) or real(*a, **k)
+        jax.nn,
+        "dot_product_attention",
+        lambda q, *rest, **options: queries.append(q.shape[1]) or real(q, *rest, **options),
     )
     assert_close(run(auto), expected, 2e-5)
-    assert bool(calls) == (position != "relative")
-    assert is_plain(auto, x, memory)
+    assert (4 in queries) == fuses
 
 
-@pytest.mark.parametrize("name", LAYERS)
-def test_encoders_and_heads(name):
-    fast, shape = LAYERS[name]
-    plain = fast.clone(implementation="plain")
-    x = np.random.default_rng(0).normal(size=shape).astype(np.float32)
-    got, expected = (outputs_and_gradients(m.apply, randomized(fast, x), x) for m in (fast, plain))
+@pytest.mark.parametrize("name", ["Dense", "Conv"])
+def test_layers_equal_those_of_flax(name):
+    arguments = (3,) if name == "Dense" else (3, (3, 3), 2)
+    ours, theirs = (getattr(module, name)(*arguments) for module in (layers, nn))
+    x = np.random.default_rng(0).normal(size=(2, 5, 6, 2)).astype(np.float32)
+    variables = randomized(theirs, x)
+    got, expected = (outputs_and_gradients(m.apply, variables, x) for m in (ours, theirs))
     assert_close(got, expected, 2e-5)
-    assert (is_plain(fast, x), is_plain(plain, x)) == (False, True)
+
+
+@pytest.mark.parametrize("module", [CNN(((3, 3, 2),)), PolicyHead((2, 3), 2)], ids=["CNN", "head"])
+def test_encoders_and_heads_take_forward_mode_and_64_bits(module):
+    x = np.ones((2, 5, 6, 2))
     with jax.enable_x64():
-        variables, wide = jax.eval_shape(fast.init, jax.random.key(0), x), x.astype(float)
+        variables = jax.eval_shape(module.init, jax.random.key(0), x)
         gradients, _ = jax.eval_shape(
-            lambda v: outputs_and_gradients(fast.apply, v, wide), variables
+            lambda v: outputs_and_gradients(module.apply, v, x), variables
+        )
+        y, dy = jax.eval_shape(
+            lambda v: jax.jvp(lambda v: module.apply(v, x), (v,), (v,)), variables
         )
     assert {leaf.dtype.name for leaf in jax.tree.leaves(gradients[0])} == {"float32"}
+    assert jax.tree.map(jnp.shape, y) == jax.tree.map(jnp.shape, dy)
 
 
 def test_forward_mode_through_plain_equals_reverse_mode_through_auto():
@@ -144,36 +186,3 @@ def test_forward_mode_through_plain_equals_reverse_mode_through_auto():
 
     plain = fast.clone(implementation="plain")
     assert_close(jacobian(jax.jacfwd, plain), jacobian(jax.jacrev, fast), 2e-5)
-
-
-class OwnGate(GRUGate):
-    pass
-
-
-class OwnPosition(Relative):
-    pass
-
-
-class Doubled(GTrXL):
-    def __call__(self, x, *rest):
-        return super().__call__(2 * x, *rest)
-
-
-class Narrow(GTrXL):
-    mlp_dim: int = 2
-
-
-@pytest.mark.parametrize(
-    ("core", "plain"),
-    [
-        (GTrXL(*SMALL), False),
-        (GTrXL(*SMALL, gate=GRUGate, position="alibi"), False),
-        (Narrow(*SMALL), False),
-        (GTrXL(*SMALL, implementation="plain"), True),
-        (GTrXL(*SMALL, gate=OwnGate), True),
-        (GTrXL(*SMALL, position=OwnPosition), True),
-        (Doubled(*SMALL), True),
-    ],
-)
-def test_auto_is_plain_for_anything_custom(core, plain):
-    assert is_plain(core, np.zeros((2, 3, 4), np.float32), core.initial_memory(2)) == plain

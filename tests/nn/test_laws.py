@@ -10,7 +10,9 @@ import pytest
 
 from gtrxl import GTrXL
 from gtrxl.nn import GRU, LRU, LSTM, Memoryless
-from gtrxl.nn.kernels import band
+from gtrxl.nn.gates import Residual
+from gtrxl.nn.kernels import attention as fast
+from gtrxl.nn.positions import Relative
 from gtrxl.testing import check_core
 from tests.helpers import assert_close, randomized
 from tests.nn.running import draw, step_by_step
@@ -33,7 +35,7 @@ CORES = {
 
 @pytest.mark.parametrize(("seed", "name"), list(enumerate(CORES)))
 def test_every_core_keeps_the_laws(seed, name, monkeypatch):
-    monkeypatch.setattr(band, "BLOCK", 8)  # the whole sequence takes blocks, and its halves do not
+    monkeypatch.setattr(fast, "BLOCK", 8)  # the whole sequence takes blocks, and its halves do not
     core = CORES[name]
     variables = randomized(core, np.ones((1, 1, D), np.float32), core.initial_memory(1), seed=seed)
     monkeypatch.setattr(type(core), "init", lambda *_: variables)  # which is slow to compile
@@ -108,9 +110,17 @@ def test_types_hold_in_bfloat16_and_with_64_bits_enabled(name, x64):
     assert {leaf.dtype.name for leaf in jax.tree.leaves(shapes)} <= {"float32", "int32"}
 
 
-def test_work_grows_linearly_with_sequence_and_memory_length():
+class OwnGate(Residual):
+    pass
+
+
+class OwnPosition(Relative):
+    pass
+
+
+def test_work_grows_linearly_with_sequence_and_memory_length_with_own_parts_too():
     def flops(steps, slots):
-        model = GTrXL(8, 1, 2, slots, gate="residual")
+        model = GTrXL(8, 1, 2, slots, gate=OwnGate, position=OwnPosition)
         args = jax.eval_shape(lambda: (jnp.zeros((1, steps, 8)), model.initial_memory(1)))
         grad = jax.grad(lambda v, x, m: model.apply(v, x, m)[0].sum())
         return jax.jit(grad).lower(randomized(model, *args), *args).cost_analysis()["flops"]
@@ -141,6 +151,7 @@ def test_bad_arguments_are_named(name, shape, rows, starts, message):
         ({"gate": "lstm"}, "one of residual"),
         ({"position": "rope"}, "one of relative"),
         ({"implementation": "fast"}, "one of auto, plain"),
+        ({"gate": "residual", "gate_bias": 1.0}, "gate 'residual' takes no `bias`"),
         ({"num_heads": 3}, "must divide"),
         ({"num_layers": 0}, "num_layers is 0"),
     ],

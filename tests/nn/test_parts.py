@@ -85,7 +85,7 @@ def test_traces_show_what_own_parts_do():
 
 @pytest.mark.parametrize("position", ["rotary", "alibi"])
 def test_a_millionth_step_is_as_exact_as_the_tenth(position):
-    core = GTrXL(2, 1, 1, 3, gate="residual", position=position, implementation="plain")
+    core = GTrXL(2, 1, 1, 3, gate="residual", position=position)
     x = np.random.default_rng(0).normal(size=(1, 10, 2)).astype(np.float32)
     variables = randomized(core, x, core.initial_memory(1), scale=1)
 
@@ -139,8 +139,3 @@ class Joins(nn.Module):
 def test_a_part_that_cannot_work_is_refused_by_name(settings, message):
     with pytest.raises(ValueError, match=message):
         draw(GTrXL(*SMALL, **settings), steps=3)
-
-
-def test_a_bias_for_a_gate_that_has_none_is_noticed():
-    with pytest.warns(UserWarning, match="gate 'residual' takes no `bias`"):
-        GTrXL(gate="residual", gate_bias=1.0)

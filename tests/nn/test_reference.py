@@ -7,8 +7,8 @@ import pytest
 
 from gtrxl import GTrXL
 from gtrxl.nn import LRU
-from gtrxl.nn.kernels import band
-from gtrxl.nn.memory import window_mask
+from gtrxl.nn.attention import window_mask
+from gtrxl.nn.kernels import attention as fast
 from tests.helpers import assert_close
 from tests.nn.running import draw, step_by_step
 
@@ -74,7 +74,8 @@ def attend(model, p, seen):
         for lag, e in enumerate(reversed(seen)):
             k = e @ p["Wk"][:, shared]
             if model.position == "relative":
-                scores.append((q + p["u"][h]) @ k + (q + p["v"][h]) @ (phi(lag) @ p["Wr"][:, own]))
+                w_r, u, v = (p["position"][name] for name in ("Wr", "u", "v"))
+                scores.append((q + u[h]) @ k + (q + v[h]) @ (phi(lag) @ w_r[:, own]))
             elif model.position == "anchored":
                 i, w = len(seen) - 1, p["position"]["W"][:, own]
                 scores.append(q @ k + 7.5 * psi(i) @ w @ psi(i - lag))
@@ -101,7 +102,7 @@ def reference(model, params, x, memory, starts):
                 g1, g2 = p.get("gate1"), p.get("gate2")
                 past[i] = [e] if starts[b, t] else [*past[i][-M:], e]
                 if model.norm_position == "pre":
-                    seen = [norm(p["attention"], v) for v in past[i]]
+                    seen = [norm(p["norm1"], v) for v in past[i]]
                     a, w = attend(model, p["attention"], seen)
                     y = gate(model.gate, g1, e, relu(a))
                     f = dense(p["mlp2"], relu(dense(p["mlp1"], norm(p["norm2"], y))))
@@ -156,7 +157,7 @@ def check(model):
     ids=str,
 )
 def test_every_gate_position_and_norm_position(block, settings, monkeypatch):
-    monkeypatch.setattr(band, "BLOCK", block)
+    monkeypatch.setattr(fast, "BLOCK", block)
     check(GTrXL(D, 1, H, M, head_dim=K).clone(**settings))
 
 
@@ -189,9 +190,9 @@ def test_lru_starts_in_its_ring_with_a_state_of_unit_scale():
 
 
 def test_window_mask_written_out():
-    earlier = np.array([[1, 2, 0, 1]])  # one step in memory; an episode starts at the third step
+    reach = np.array([[1, 2, 0, 1]])  # one step in memory; an episode starts at the third step
     expected = [[0, 1, 1, 0, 0, 0], [0, 1, 1, 1, 0, 0], [0, 0, 0, 0, 1, 0], [0, 0, 0, 0, 1, 1]]
-    np.testing.assert_array_equal(window_mask(earlier, 2)[0], expected)
+    np.testing.assert_array_equal(window_mask(np.arange(2, 6), np.arange(6), reach)[0], expected)
 
 
 @pytest.mark.parametrize(

@@ -1,32 +1,11 @@
-"""The one door to whatever exists only for speed.
+"""Whatever exists only for speed. Each kernel is tested equal to the plain code that it replaces.
 
-`plain` defines a few array operations in ordinary JAX. `fast` has the same ones under the same
-names, with hand-written gradients and layouts for a CPU. None of them knows what a score or a gate
-is, so the model above them can be edited freely: JAX differentiates whatever is made of them.
-`band` lays a sequence out in blocks, for both. `accelerator` has attention in one operation.
+Beside each trick is how much longer an update takes without it, on one core of a CPU, at the
+shape of docs/performance.md where it matters most.
 """
 
-from collections.abc import Callable
-from types import ModuleType
-
-import flax.linen as nn
 import jax
-
-from gtrxl.nn.core import check_choice
-from gtrxl.nn.kernels import fast, plain
-from gtrxl.options import Implementation
 
 
 def on_accelerator() -> bool:
     return jax.default_backend() != "cpu"
-
-
-def operations(implementation: str) -> ModuleType:
-    """`fast` for "auto" on a CPU, and otherwise `plain`."""
-    check_choice("implementation", implementation, Implementation)
-    return fast if implementation == "auto" and not on_accelerator() else plain
-
-
-def dense(implementation: str) -> Callable[..., nn.Dense]:
-    """What to call in place of `flax.linen.Dense`. Its parameters are the same either way."""
-    return operations(implementation).Dense

@@ -1,0 +1,35 @@
+"""Flax's `Dense` and `Conv`, as one product of two matrices each. Both are ordinary JAX."""
+
+from functools import partial
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gtrxl.nn import kernels
+
+
+def _matmul(x: Array, w: Array, *_: Any, **__: Any) -> Array:
+    """With several leading axes, XLA's gradient for `w` is slow. FIG_DENSE"""
+    return (x.reshape(-1, len(w)) @ w).reshape(*x.shape[:-1], w.shape[1])
+
+
+def _convolve(x: Array, w: Array, strides: Any, padding: str, **options: Any) -> Array:
+    """By patches, since inside a loop a CPU's gradient of a convolution is slow. FIG_CONV"""
+    if kernels.on_accelerator():
+        return jax.lax.conv_general_dilated(x, w, strides, padding, **options)
+    pads = jax.lax.padtype_to_pads(x.shape[1:3], w.shape[:2], strides, padding)
+    x = jnp.pad(x, [(0, 0), *pads, (0, 0)])
+    rows, columns = (max(0, x.shape[i + 1] - w.shape[i] + 1) for i in range(2))
+    patches = [
+        x[:, i : i + rows : strides[0], j : j + columns : strides[1]]
+        for i, j in np.ndindex(w.shape[:2])
+    ]
+    return _matmul(jnp.concatenate(patches, axis=-1), jax.lax.collapse(w, 0, 3))
+
+
+Dense = partial(nn.Dense, dot_general=_matmul)
+Conv = partial(nn.Conv, conv_general_dilated=_convolve)
