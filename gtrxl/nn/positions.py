@@ -80,7 +80,7 @@ class Rotary(Position):
     def turn(self, x: Array, places: Any) -> Array:
         if x.shape[-1] % 2:
             raise ValueError(f"position 'rotary' needs an even head_dim, and got {x.shape[-1]}")
-        # The barrier keeps XLA from computing the angles again for each row. FIG_ROPE
+        # The barrier keeps XLA from computing the angles again for each row.
         angles = jax.lax.optimization_barrier(sinusoids(places[None, None], x.shape[-1]))
         sin, cos = jnp.split(angles, 2, axis=-1)
         a, b = jnp.split(x, 2, axis=-1)

@@ -1,4 +1,4 @@
-"""`jnp.einsum` of two arrays, as the batched matrix product that a CPU runs fastest. FIG_EINSUM"""
+"""`jnp.einsum` of two arrays, as the batched matrix product that a CPU runs fastest."""
 
 import math
 from functools import partial
@@ -52,7 +52,7 @@ def einsum(axes: str, a: Array, b: Array) -> Array:
 
 
 def _gradients(axes: str, saved: tuple[Array, Array], g: Array) -> tuple[Array, Array]:
-    """They are einsums too, and each gets a layout of its own. FIG_VJP"""
+    """They are einsums too, and each gets a layout of its own."""
     (a, b), (of_a, of_b, out) = saved, axes.replace("->", ",").split(",")
     return _product(f"{out},{of_b}->{of_a}", g, b), _product(f"{of_a},{out}->{of_b}", a, g)
 
