@@ -33,11 +33,11 @@ def measured(row: Record, folder: Path) -> Record:
     if row["env"].startswith("popgym-"):
         row = row | {"best_window": BEST_WINDOW(metrics)}
     if "info/success" in metrics:
-        row = row | {"success": Measure("info/success")(metrics)}
+        row = row | {"success": Measure(metric="info/success")(metrics)}
     if "eval/score" in metrics:
         row = row | {"score": float(metrics["eval/score"][-1])}
     if count := sum(key.startswith("charts/return_episode_") for key in metrics):
-        first, last = (Measure(f"charts/return_episode_{i}")(metrics) for i in (1, count))
+        first, last = (Measure(metric=f"charts/return_episode_{i}")(metrics) for i in (1, count))
         row = row | {"first_episode": first, "last_episode": last}
     if row["env"].startswith("MiniGrid-"):  # which pays nothing for a failure
         evaluation = gtrxl.evaluate(gtrxl.load(folder).agent, row["env"], 200, deterministic=False)

@@ -47,7 +47,7 @@ def main() -> None:
             if repeat >= 0:
                 wall[name] += time.perf_counter() - began[0]
                 cpu[name] += time.process_time() - began[1]
-                episodes += int(rollout.steps.observation.episode_start.sum())
+                episodes += int(rollout.episode_start.sum())
     steps = args.repeats * config.batch_size
     print(f"{args.id}, {args.num_envs} environments: {episodes} episodes in {steps:,} steps")
     print("| Resets | Steps a second | Share of the speed with none | By CPU time |")

@@ -14,6 +14,7 @@ if TYPE_CHECKING:  # for type checkers and editors
     from gtrxl.agents.build import build_network  # noqa: F401
     from gtrxl.agents.evaluation import evaluate, probe_memory  # noqa: F401
     from gtrxl.agents.export import export  # noqa: F401
+    from gtrxl.agents.network import Network  # noqa: F401
     from gtrxl.config.schema import Config  # noqa: F401
     from gtrxl.errors import DivergedError, Interrupted, UsageError  # noqa: F401
     from gtrxl.nn import GTrXL, Memory  # noqa: F401
@@ -29,6 +30,7 @@ _HOMES = {
     "GTrXL": "nn",
     "Interrupted": "errors",
     "Memory": "nn",
+    "Network": "agents.network",
     "Run": "runs.run",
     "Study": "study",
     "Trainer": "training.trainer",

@@ -54,3 +54,10 @@ def test_a_run_of_each_format_opens_whole_and_resumes(tmp_path, version):
         actions.append(action)
     assert_close(np.array(actions), np.array(expected["actions"]), 1e-5)
     assert gtrxl.resume(path, progress=False).metrics["global_step"][-1] == 192
+
+
+def test_an_older_runs_tensorboard_is_a_logger(tmp_path):
+    old = json.loads((FORMATS / "v2/config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(old | {"tensorboard": True}))
+    config = gtrxl.Config.from_file(tmp_path / "config.json")
+    assert config.loggers == ("tensorboard",)

@@ -9,7 +9,17 @@ from pathlib import Path
 import gtrxl
 
 ROOT = Path(gtrxl.__file__).parent
-PLAIN = {"compiled", "console", "errors", "formats", "machine", "masks", "options", "signals"}
+PLAIN = {
+    "built_in",
+    "compiled",
+    "console",
+    "errors",
+    "formats",
+    "machine",
+    "masks",
+    "options",
+    "signals",
+}
 PLAIN |= {"version"}
 MAY_IMPORT = {
     "config": set(),

@@ -16,7 +16,7 @@ from flax.traverse_util import flatten_dict
 from jax import Array
 
 from gtrxl.agents import step as pure
-from gtrxl.agents.model import Acting, Model
+from gtrxl.agents.model import Carry, Model
 from gtrxl.agents.player import Player
 from gtrxl.agents.trace import Trace, record
 from gtrxl.config.files import overlay
@@ -105,9 +105,9 @@ class Agent:
             key = jax.random.PRNGKey(key)
         elif key is not None and np.ndim(key) == 0:
             key = jax.random.key_data(key)
-        acting: Any = state.history, state.cache, state.key if key is None else key
+        carry = Carry(state.history, state.cache, state.key if key is None else key)
         step = self._model.jit(_predict, deterministic=bool(deterministic))
-        action, (history, cache, carried) = step(self.variables, acting, observation)
+        action, (history, cache, carried) = step(self.variables, carry, observation)
         action, state = self.spec.on_host(action), AgentState(history, cache, carried, self._id)
         return action if batch else spaces.unstack(self.spec.action_space, action, 1)[0], state
 
@@ -206,7 +206,7 @@ class Agent:
             raise UsageError(f"state must be None or come from predict, not {type(state).__name__}")
         if state and state.owner == self._id and state.history.position.shape == (rows,):
             return state
-        history = self._model.jit(Model.blank_history, batch_size=rows)(self.variables)
+        history = self._model.jit(Model.blank_history, batch_size=rows)()
         key: Any = np.random.SeedSequence().generate_state(2)
         if state is not None:
             got, wanted = ([x.shape for x in jax.tree.leaves(h)] for h in (state.history, history))
@@ -278,10 +278,10 @@ def describe_size(agent: Agent) -> str:
 
 
 def _predict(
-    model: Model, variables: PyTree, acting: Any, observation: Observation, deterministic: bool
-) -> tuple[Any, Acting]:
-    acting, decision = model.act(variables, Acting(*acting), observation, deterministic)
-    return decision.action, acting
+    model: Model, variables: PyTree, carry: Carry, observation: Observation, deterministic: bool
+) -> tuple[Any, Carry]:
+    carry, step = model.act(variables, carry, observation, deterministic)
+    return step["action"], carry
 
 
 def _columns(state: Any) -> Any:

@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 import flax.linen as nn
@@ -16,23 +16,19 @@ from gtrxl.agents.inputs import Encoder, Normalizer
 from gtrxl.agents.model import Model
 from gtrxl.agents.network import Network
 from gtrxl.agents.shortcut import Shortcut
-from gtrxl.config.names import find_part
-from gtrxl.config.network import CORE_KEYS, EncoderConfig, InputsConfig
-from gtrxl.config.parts import make_part
+from gtrxl.config.network import CORE_KEYS, ENCODER_KEYS, InputsConfig
+from gtrxl.config.parts import find_part, make_part
 from gtrxl.config.schema import Config
 from gtrxl.data import View
 from gtrxl.envs import Spec, spaces
 from gtrxl.errors import UsageError
-from gtrxl.nn import CNN, GRU, LRU, LSTM, MLP, Core, GTrXL, Memoryless, PolicyHead, ValueHead
+from gtrxl.nn import MLP, Core, PolicyHead, ValueHead
 
-CORES = {"gtrxl": GTrXL, "lstm": LSTM, "gru": GRU, "lru": LRU, "none": Memoryless}
 NetworkLike = Network | Callable[[Config, Spec], Network]
 
 
 def build_model(config: Config, spec: Spec, network: NetworkLike | None = None) -> Model:
     """Of `network`, or else of the one that the config names or describes."""
-    if network is not None and config.network:
-        warnings.warn(f"network= takes the place of network, {config.network}", stacklevel=2)
     make: Any = network or (config.network and find_part("network", config.network))
     made = make if isinstance(make, Core) else (make or build_network)(config, spec)
     if not (isinstance(made, Core) and hasattr(made, "views")):
@@ -57,19 +53,21 @@ def build_network(
         views["counted_rewards"] = View("reward", range(-seen.counts, 0))
     shortcut = Shortcut(spec, heads.max_skip_weights, heads.skip_around_encoder)
     encoder, core = encoder or build_encoder(config, spec), core or build_core(config)
+    layers = heads.model_dump(include={"hidden_dims", "activation", "use_bias", "norm"})
+    hidden = partial(MLP, dtype=jnp.dtype(config.core.dtype), **layers)
     return Network(
         encoder=encoder,
         core=core,
         policy=PolicyHead(
             spec.choices,
             spec.continuous,
-            MLP(heads.hidden_dims, **_layers(config, heads)),
+            hidden(),
             heads.free_log_std,
             heads.log_std_init,
             heads.log_std_bounds,
             combined=math.prod(spec.choices) <= heads.max_combinations,
         ),
-        value=ValueHead(MLP(heads.hidden_dims, **_layers(config, heads))),
+        value=ValueHead(hidden()),
         views=tuple(views.items()),
         normalizer=build_normalizer(seen, spec, isinstance(encoder, Encoder)),
         critic_encoder=None if heads.shared else _twin(encoder),
@@ -95,41 +93,28 @@ def build_normalizer(seen: InputsConfig, spec: Spec, usual_encoder: bool) -> Nor
 
 
 def build_encoder(config: Config, spec: Spec) -> nn.Module:
-    e, width = config.encoder, config.core.embed_dim
-    if e.kind == "default":
-        mlp = MLP(e.hidden_dims, **_layers(config, e))
-        cnn = CNN(e.conv_filters, e.conv_padding, e.pool, **_layers(config, e))
-        return Encoder(spec, width, mlp, cnn, jnp.dtype(config.core.dtype))
-    keys = [f"encoder.{key}" for key in EncoderConfig.model_fields if key not in ("kind", "kwargs")]
-    kind = find_part("encoder.kind", e.kind)
-    made = make_part(kind, "encoder.kwargs", config, keys, e.kwargs, spec=spec, embed_dim=width)
+    section, core = config.encoder, config.core
+    context = {"spec": spec, "embed_dim": core.embed_dim, "core_dtype": jnp.dtype(core.dtype)}
+    kind = find_part("encoder.kind", section.kind)
+    made = make_part(kind, "encoder.kwargs", config, ENCODER_KEYS, section.kwargs, **context)
     if not isinstance(made, nn.Module):
-        raise UsageError(f"encoder.kind is {e.kind}, which does not make a Flax module")
+        raise UsageError(f"encoder.kind is {section.kind}, which does not make a Flax module")
     return made
 
 
 def build_core(config: Config) -> Core:
     """A core gets each key of the section that is a field of its class, and `kwargs`."""
     core = config.core
-    kind = find_part("core.kind", core.kind, CORES)
+    kind = find_part("core.kind", core.kind)
     if not (isinstance(kind, type) and issubclass(kind, Core)):
         raise UsageError(f"core.kind is {core.kind}, which is not a subclass of gtrxl.nn.Core")
-    keys, takes = CORE_KEYS.get(core.kind, CORE_KEYS["gtrxl"]), dataclasses.fields(kind)
-    given = core.model_dump(include={"implementation", "embed_dim"})  # read elsewhere too
-    given |= {"gate_bias": None} if "gate_bias" in core.ignored() else {}
-    given |= {
-        f.name: find_part(f"core.{f.name}", getattr(core, f.name))
-        for f in takes
-        if f.name in ("gate", "position")
-    }
-    keys = tuple(f"core.{key}" for key in keys)
-    return make_part(kind, "core.kwargs", config, keys, core.kwargs, **given)
-
-
-def _layers(config: Config, section: Any) -> dict[str, Any]:
-    return section.model_dump(include={"activation", "use_bias", "norm"}) | {
-        "dtype": jnp.dtype(config.core.dtype),
-    }
+    context = core.model_dump(include={"embed_dim", "dtype"})  # the encoder reads these too
+    for name in {"gate", "position"}.intersection(kind.__dataclass_fields__):
+        if ":" in (own := getattr(core, name)):
+            context[name] = find_part(f"core.{name}", own)
+    ignored = config.ignored()
+    keys = [key for key in CORE_KEYS if key not in ignored]
+    return make_part(kind, "core.kwargs", config, keys, core.kwargs, **context)
 
 
 def _twin(module: Any) -> Any:

@@ -1,5 +1,6 @@
 """The default encoder: from the views of any supported spaces to one vector for each step."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -13,6 +14,7 @@ from gtrxl.envs import Spec, spaces
 from gtrxl.envs.encoding import action_numbers, as_numbers
 from gtrxl.masks import blank_out
 from gtrxl.nn import CNN, MLP
+from gtrxl.nn.kernels.layers import Dense
 from gtrxl.nn.norms import Standardize
 from gtrxl.nn.positions import sinusoids
 
@@ -108,8 +110,26 @@ class Encoder(nn.Module):
             add(rewards, rewards.values)
         if vectors:
             features.append(self.mlp(jnp.concatenate(vectors, axis=-1), valid, train))
-        project = nn.Dense(self.embed_dim, self.mlp.use_bias, self.dtype, name="project")
+        project = Dense(self.embed_dim, self.mlp.use_bias, self.dtype, name="project")
         encoded = project(jnp.concatenate(features, axis=-1)).astype(jnp.float32)
         if clock := inputs.get("clock"):
             encoded += sinusoids(clock.values, self.embed_dim)
         return encoded
+
+
+def default_encoder(
+    spec: Spec,
+    embed_dim: int,
+    core_dtype: Any,
+    hidden_dims: Sequence[int],
+    activation: str,
+    use_bias: bool,
+    norm: str,
+    conv_filters: Sequence[tuple[int, int, int]],
+    conv_padding: str,
+    pool: str,
+) -> Encoder:
+    """From the settings of `encoder`."""
+    layers = {"activation": activation, "use_bias": use_bias, "norm": norm, "dtype": core_dtype}
+    mlp, cnn = MLP(hidden_dims, **layers), CNN(conv_filters, conv_padding, pool, **layers)
+    return Encoder(spec, embed_dim, mlp, cnn, core_dtype)

@@ -1,47 +1,34 @@
 """A network with its views served: the same declaration for acting, learning and bootstrapping."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from gtrxl.agents.network import Network
+from gtrxl.agents.network import Network, Output
 from gtrxl.compiled import SharedJit
-from gtrxl.data import History, SequenceBatch, View, Window
-from gtrxl.data.views import Views
+from gtrxl.data import History, SequenceBatch, Trajectory, View, Window
+from gtrxl.data.views import INFO, Views
 from gtrxl.envs import Spec, spaces
 from gtrxl.envs.vector import Observation
 from gtrxl.errors import UsageError
 from gtrxl.masks import PyTree
-from gtrxl.nn import Action, Joint, recall
+from gtrxl.nn import Joint, recall
 from gtrxl.nn.heads import option_grid
 
 
-class Acting(NamedTuple):
-    """What B rows carry from one step to the next."""
+class Carry(NamedTuple):
+    """What the network carries from one step to the next, for B rows."""
 
     history: History
     cache: PyTree
     keys: Array  # [B, 2], so that no row depends on the others; or one, [2]
-
-
-class Decision(NamedTuple):
-    """What the actor made of one step."""
-
-    action: Any  # as the environment gets it
-    sample: Action  # as the policy drew it
-    policy: Joint
-    value: Array
-    record: PyTree
-    intermediates: PyTree  # what the network sowed, if traced
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,6 +85,20 @@ class Model:
         except ValueError as error:
             raise UsageError(f"cannot build the network: {error}") from error
 
+    @cached_property
+    def step_shapes(self) -> dict[str, PyTree]:
+        """Of what the network makes of one step of one row."""
+
+        def step(variables: PyTree) -> dict[str, PyTree]:
+            cache = self.network.apply(variables, self.network.initial_memory(1), method="prefill")
+            stepped: Any = self.network.apply(
+                variables, self._blank_inputs(1), cache, method="step"
+            )
+            out = Output.of(stepped[0])
+            return vars(out) | {"sample": out.policy.mode(), "record": stepped[2]}
+
+        return jax.eval_shape(step, self.shapes)
+
     def blank_step(self, batch_size: int) -> dict[str, PyTree]:
         """Zeros for each column that the environment gives."""
 
@@ -110,39 +111,52 @@ class Model:
             "reward": jnp.zeros(batch_size, jnp.float32),
         }
 
-    def blank_history(
-        self, variables: PyTree, batch_size: int, more: Views | None = None
-    ) -> History:
+    def blank_history(self, batch_size: int, more: Mapping[str, View] = {}) -> History:
         """Deep enough for the network's views, and for `more`."""
+        record = _zeros(self.step_shapes["record"], batch_size)
+        return History.blank(
+            {**self.views, **more}, self.blank_step(batch_size) | {"record": record}
+        )
 
-        def record() -> PyTree:
-            memory = self.network.initial_memory(batch_size)
-            cache = self.network.apply(variables, memory, method="prefill")
-            inputs = self._blank_inputs(batch_size)
-            stepped: Any = self.network.apply(variables, inputs, cache, method="step")
-            return stepped[2]
-
-        step = self.blank_step(batch_size) | {"record": jax.eval_shape(record)}
-        return History.blank({**self.views, **(more or {})}, step)
+    def blank_trajectory(self, views: Views, batch_size: int, num_steps: int) -> Trajectory:
+        """Zeros in each column that an algorithm gets, and in those of `info` that `views` read."""
+        step, flag = self.blank_step(1), jnp.zeros(1, bool)
+        mask = jnp.zeros((1, sum(self.spec.choices)), bool) if self.spec.mask_in else None
+        numbers = ["scaled_reward", "standard_reward", "next_value"]
+        numbers += [view.column for view in views.values() if view.column.startswith(INFO)]
+        step |= {name: self.step_shapes[name] for name in ("sample", "policy", "value", "record")}
+        step |= {"next_obs": step["obs"], "mask": mask, "position": jnp.zeros(1, jnp.int32)}
+        step |= dict.fromkeys(["terminated", "truncated", "real"], flag)
+        step |= dict.fromkeys(numbers, step["reward"])
+        columns, history = (
+            _zeros(step, batch_size, num_steps),
+            self.blank_history(batch_size, views),
+        )
+        return Trajectory.from_steps(columns, columns["real"], history)
 
     def prefill(self, variables: PyTree, history: History) -> PyTree:
         window = history.inputs({"memory": self.views["memory"]}, {})["memory"]
         return self.network.apply(variables, recall(self.network, *window), method="prefill")
 
-    def begin(self, variables: PyTree, history: History, keys: Array) -> Acting:
+    def begin(self, variables: PyTree, history: History, keys: Array) -> Carry:
         """For as long as the weights stay as they are: the cache stands in for the records."""
         recent = {name: column for name, column in history.columns.items() if name != "record"}
-        return Acting(History(recent, history.position), self.prefill(variables, history), keys)
+        return Carry(History(recent, history.position), self.prefill(variables, history), keys)
 
     def act(
         self,
         variables: PyTree,
-        acting: Acting,
+        carry: Carry,
         observation: Observation,
         deterministic: bool = False,
         traced: bool = False,
-    ) -> tuple[Acting, Decision]:
-        history, cache, keys = acting
+    ) -> tuple[Carry, dict[str, PyTree]]:
+        """The next carry, and this step of the actor's columns.
+
+        The "action" is as the environment gets it, and the "sample" as the policy drew it. If
+        `traced`, "intermediates" holds what the network sowed.
+        """
+        history, cache, keys = carry
         if "reward" in history.columns:  # the last step's reward comes with this observation
             rewards = jnp.asarray(history.columns["reward"]).at[:, -1].set(observation.reward)
             history = History(history.columns | {"reward": rewards}, history.position)
@@ -160,33 +174,17 @@ class Model:
             sample = jax.vmap(lambda row, key: row.sample(key))(policy, draws)
         action = self.spec.to_env(*sample, xp=jnp)
         step = {"obs": observation.obs, "action": action, "reward": observation.reward}
-        decision = Decision(action, sample, policy, value, record, sown.get("intermediates", {}))
-        return Acting(history.append(step | {"record": record}), cache, keys), decision
+        columns = {"action": action, "sample": sample, "policy": policy, "value": value}
+        columns |= {"record": record} | (
+            {"intermediates": sown.get("intermediates", {})} if traced else {}
+        )
+        return Carry(history.append(step | {"record": record}), cache, keys), columns
 
-    def forward(
-        self, variables: PyTree, batch: SequenceBatch, with_core: bool = False
-    ) -> tuple[Joint, Array, Array | None]:
-        """The policy and the value at each step of a batch; and if asked, the core's output."""
-        calls = []
-
-        def watch(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-            result = method(*args, **kwargs)
-            if (
-                context.method_name == "__call__"
-                and context.module.scope
-                and context.module.path == ("core",)
-            ):
-                calls.append(result)
-            return result
-
+    def forward(self, variables: PyTree, batch: SequenceBatch) -> Output:
+        """The policy, the value and the features at each step of a batch."""
         arguments = self._arguments(batch.inputs, batch.episode_start, batch.valid)
-        with nn.intercept_methods(watch) if with_core else nullcontext():
-            (policy, value), _ = self.network.apply(variables, *arguments)
-        if with_core and not calls:
-            raise UsageError(
-                "an auxiliary loss reads the output of the network's `core`: it has none"
-            )
-        return self._masked(policy, batch.columns["mask"]), value, calls[-1][0] if calls else None
+        out = Output.of(self.network.apply(variables, *arguments)[0])
+        return replace(out, policy=self._masked(out.policy, batch.columns["mask"]))
 
     def value(self, variables: PyTree, history: History, obs: PyTree) -> Array:
         """The value of seeing `obs` next, in the same episode."""
@@ -215,6 +213,11 @@ class Model:
 
 def as_sequence(step: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x[:, None], step)
+
+
+def _zeros(row: PyTree, *axes: int) -> PyTree:
+    """Like the arrays of one row, with these axes in place of the first."""
+    return jax.tree.map(lambda x: jnp.zeros((*axes, *x.shape[1:]), x.dtype), row)
 
 
 def _serve(history: History, views: dict[str, View], obs: PyTree) -> dict[str, Window]:

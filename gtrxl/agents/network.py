@@ -1,10 +1,12 @@
 """An actor-critic: an encoder, a core and two heads."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY
+from typing import Any, Self
 
 import flax.linen as nn
 import jax
+from flax import struct
 from jax import Array
 
 from gtrxl.agents.inputs import Encoder, Inputs, Normalizer
@@ -13,8 +15,25 @@ from gtrxl.masks import PyTree
 from gtrxl.nn import Core, Joint
 
 
+@struct.dataclass
+class Output:
+    """What a network makes of each step. It unpacks as `policy, value`."""
+
+    policy: Joint
+    value: Array
+    features: Array | None = None  # [..., D], the output of the actor's core
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.policy, self.value))
+
+    @classmethod
+    def of(cls, result: Any) -> Self:
+        """From an `Output`, or a tuple of its fields."""
+        return result if isinstance(result, cls) else cls(*result)
+
+
 class Network(Core):
-    """A core whose input is its views and whose output is a policy and a value.
+    """A core whose input is its views, and whose output is a policy, a value and their features.
 
     Attributes:
         encoder: `(inputs, valid, train)` to [B, T, D]. `inputs` holds a `Window` for each view.
@@ -72,7 +91,7 @@ class Network(Core):
         episode_start: Array | None = None,
         valid: Array | None = None,
         train: bool = False,
-    ) -> tuple[tuple[Joint, Array], PyTree]:
+    ) -> tuple[Output, PyTree]:
         towers = zip(self.cores, self._encode(x, valid, train), memory, strict=True)
         ys, memory = zip(*(core(e, m, episode_start, valid) for core, e, m in towers), strict=True)
         valid = valid if train else None  # the core has blanked the padding; statistics skip it
@@ -83,7 +102,7 @@ class Network(Core):
 
     def step(
         self, x: Inputs, cache: PyTree, episode_start: Array | None = None
-    ) -> tuple[tuple[Joint, Array], PyTree, PyTree]:
+    ) -> tuple[Output, PyTree, PyTree]:
         x = jax.tree.map(lambda a: a[:, None], x)
         towers = zip(self.cores, self._encode(x, None, False), cache, strict=True)
         steps = (core.step(e[:, 0], c, episode_start) for core, e, c in towers)
@@ -93,13 +112,13 @@ class Network(Core):
 
     def _heads(
         self, ys: Sequence[Array], inputs: Inputs, valid: Array | None, train: bool
-    ) -> tuple[Joint, Array]:
+    ) -> Output:
         policy = self.policy(ys[0], valid, train)
         if self.shortcut is not None:
             usual = type(self) is Network and type(self.encoder) is Encoder
             seen = usual and isinstance(self.normalizer, Normalizer | None)
             policy = policy.replace(discrete=self.shortcut(policy.discrete, ys[0], inputs, seen))
-        return policy, self.value(ys[-1], valid, train)
+        return Output(policy, self.value(ys[-1], valid, train), ys[0])
 
     def _encode(self, inputs: Inputs, valid: Array | None, train: bool) -> list[Array]:
         if self.normalizer is not None:

@@ -11,8 +11,9 @@ import jax
 import numpy as np
 
 from gtrxl.agents.model import Model
-from gtrxl.agents.rollout import Playing, Steps, play
+from gtrxl.agents.rollout import Actor, Columns, faults, play, split_info
 from gtrxl.compiled import SharedJit
+from gtrxl.data.views import INFO
 from gtrxl.envs.factory import EnvFactory
 from gtrxl.envs.spec import raise_faults
 from gtrxl.envs.vector import VectorEnv
@@ -77,7 +78,7 @@ class Player:
 
     def first_episodes(
         self, model: Model, variables: PyTree, seed: int, wave: int, max_steps: int, **how: bool
-    ) -> Iterator[tuple[Steps, np.ndarray, np.ndarray]]:
+    ) -> Iterator[tuple[Columns, np.ndarray, np.ndarray]]:
         """Steps from a reset on; which are in their row's first episode; and which end it.
 
         If one episode is asked for, only the first row that is in play counts.
@@ -87,17 +88,17 @@ class Player:
                 f"seed is {seed} and max_steps is {max_steps}: expected at least 0, and at least 1"
             )
         numbers = np.random.SeedSequence(seed, spawn_key=[wave]).generate_state(2 + self.rows)
-        history = model.jit(Model.blank_history, batch_size=self.rows)(variables)
-        acting = model.jit(Model.begin)(variables, history, numbers[:2])
+        history = model.jit(Model.blank_history, batch_size=self.rows)()
+        carry = model.jit(Model.begin)(variables, history, numbers[:2])
         env_state, observation = self._reset(numbers[2:])
-        playing = Playing(env_state, observation, acting)
+        actor = Actor(env_state, observation, carry)
         going, taken = np.ones((self.rows, 1), bool), 0
         while going.any() and taken < max_steps:
-            playing, steps = self._advance(model, variables, playing, how)
-            after = steps.transition
-            ended = after.recorded.ended if after.recorded else after.terminated | after.truncated
-            idle = np.zeros_like(ended) if after.idle is None else after.idle
-            ended = np.where(idle, after.truncated, ended)  # a game may end without this agent
+            actor, steps = self._advance(model, variables, actor, how)
+            recorded, truncated = steps["recorded"], steps["truncated"]
+            ended = recorded.ended if recorded else steps["terminated"] | truncated
+            idle = np.zeros_like(ended) if steps["idle"] is None else steps["idle"]
+            ended = np.where(idle, truncated, ended)  # a game may end without this agent
             if self.num_episodes == 1 and not taken:
                 going[:, 0] = np.arange(self.rows) == idle[:, 0].argmin()
             live = going & (ended.cumsum(axis=1) == ended) & ~idle
@@ -132,37 +133,37 @@ class Player:
         self.env.close()
 
     def _advance(
-        self, model: Model, variables: PyTree, playing: Playing, how: dict[str, bool]
-    ) -> tuple[Playing, Steps]:
+        self, model: Model, variables: PyTree, actor: Actor, how: dict[str, bool]
+    ) -> tuple[Actor, Columns]:
         if not self.pure:
-            return play(model, variables, playing, self.env, 1, **how)
+            return play(model, variables, actor, self.env, 1, **how)
         if (key := (model, *how.items())) not in self._scans:
             self._scans[key] = SharedJit(partial(_scan, model, env=self.env, how=how))
-        playing, *results = self._scans[key](variables, playing)
-        steps, faults = jax.device_get(results)
-        raise_faults(faults)
-        return playing, steps
+        actor, *results = self._scans[key](variables, actor)
+        steps, found = jax.device_get(results)
+        raise_faults(found)
+        return actor, steps
 
 
-def _episodes(steps: Iterator[tuple[Steps, Any, Any]], rows: int) -> list[Episode]:
+def _episodes(played: Iterator[tuple[Columns, Any, Any]], rows: int) -> list[Episode]:
     """The first episode of each row that played one. The environment's own count wins."""
     returns, lengths, infos = np.zeros(rows), np.zeros(rows, int), dict[Any, dict[str, float]]()
-    for taken, live, ends in steps:
-        after = taken.transition
-        returns += after.reward.sum(axis=1, where=live, dtype=float)
+    for steps, live, ends in played:
+        returns += steps["reward"].sum(axis=1, where=live, dtype=float)
         lengths += live.sum(axis=1)
-        if after.recorded:  # on the host, and so of one step
-            known = live & (after.recorded.length > 0)
-            returns[known[:, 0]] = after.recorded.total[known]
-            lengths[known[:, 0]] = after.recorded.length[known]
+        if recorded := steps["recorded"]:  # on the host, and so of one step
+            known = live & (recorded.length > 0)
+            returns[known[:, 0]] = recorded.total[known]
+            lengths[known[:, 0]] = recorded.length[known]
+        info = split_info(steps)
         for row, t in zip(*np.nonzero(ends), strict=True):
-            infos[row] = {name: float(values[row, t]) for name, values in after.info.items()}
+            infos[row] = {name.removeprefix(INFO): float(x[row, t]) for name, x in info.items()}
     return [(returns[row], lengths[row], infos.get(row)) for row in np.flatnonzero(lengths)]
 
 
 def _scan(
-    model: Model, variables: PyTree, playing: Playing, env: VectorEnv, how: dict[str, bool]
-) -> tuple[Playing, Any, dict[str, Any]]:
-    playing, steps = play(model, variables, playing, env, SCAN_STEPS, **how)
-    scores = None, None, steps.transition._replace(next_obs=None)
-    return playing, steps if how.get("traced") else Steps._make(scores), steps.faults(model)
+    model: Model, variables: PyTree, actor: Actor, env: VectorEnv, how: dict[str, bool]
+) -> tuple[Actor, Columns, dict[str, Any]]:
+    actor, steps = play(model, variables, actor, env, SCAN_STEPS, **how)
+    left_out = () if how.get("traced") else ("obs", "next_obs", "policy", "record")
+    return actor, steps | dict.fromkeys(left_out), faults(model.spec, steps)

@@ -1,7 +1,6 @@
 """Act in a batch of environments: a scan for a JAX environment, a loop for gymnasium's."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,127 +9,97 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gtrxl.agents.model import Acting, Decision, Model
+from gtrxl.agents.model import Carry, Model
 from gtrxl.data import History, Trajectory, View
-from gtrxl.data.views import steps_in
+from gtrxl.data.views import INFO, steps_in
+from gtrxl.envs import Spec
 from gtrxl.envs.jax_vector import JaxVector
-from gtrxl.envs.vector import Observation, Transition, VectorEnv
+from gtrxl.envs.vector import Observation, VectorEnv
 from gtrxl.errors import DivergedError
-from gtrxl.masks import PyTree, select
+from gtrxl.masks import PyTree, blank_out, select
+
+Columns = dict[str, PyTree]  # each [B, T, ...]
 
 
 class Actor(NamedTuple):
-    """What B rows carry from one rollout to the next. The cache is not part of it."""
-
-    env: PyTree
-    observation: Observation
-    history: History
-    keys: Array  # [B, 2]
-
-
-class Playing(NamedTuple):
     """What B rows carry from one step to the next."""
 
     env: PyTree
     observation: Observation
-    acting: Acting
-
-
-class Steps(NamedTuple):
-    """Arrays [B, T, ...]."""
-
-    observation: Observation
-    decision: Decision
-    transition: Transition
-
-    def faults(self, model: Model) -> dict[str, Array]:
-        """What the environment may have done wrong, and whether it did.
-
-        What follows an action that was not a number is not the environment's fault.
-        """
-        seen, after = self.observation, self.transition
-        nan = jnp.isnan(self.decision.sample.continuous).any(-1)
-        spoiled = nan.cumsum(axis=1) > 0
-
-        def before(spoiled: Array, tree: PyTree, instead: PyTree) -> PyTree:
-            first = jax.tree.map(lambda x: jnp.broadcast_to(x[:, :1], x.shape), instead)
-            return select(spoiled, first, tree) if model.spec.continuous else tree
-
-        seen = before(jnp.roll(spoiled, 1, axis=1).at[:, 0].set(False), seen, seen)
-        obs, reward = before(spoiled, (after.next_obs, after.reward), (seen.obs, seen.reward))
-        found, more = model.spec.faults(seen.obs, reward, seen.mask), model.spec.faults(obs)
-        return {message: found[message] | more.get(message, False) for message in found}
-
-
-class Rollout(NamedTuple):
-    history: History  # before the first step
-    steps: Steps
-
-    def trajectory(self) -> Trajectory:
-        observation, decision, transition = self.steps
-        columns = {
-            "obs": observation.obs,
-            "next_obs": transition.next_obs,
-            "mask": observation.mask,
-            "action": decision.action,
-            "reward": transition.reward,
-            "record": decision.record,
-        }
-        steps = Trajectory.from_steps(columns, observation.episode_start, self.history)
-        return replace(steps, columns=steps.columns | {"position": steps.position})
+    carry: Carry
 
 
 def collect(
     model: Model, variables: PyTree, actor: Actor, env: VectorEnv, num_steps: int
-) -> tuple[Actor, Rollout]:
-    """Pure, on a JAX environment."""
-    acting = model.jit(Model.begin)(variables, actor.history, actor.keys)
-    playing = Playing(actor.env, actor.observation, acting)
-    (state, observation, acting), steps = play(model, variables, playing, env, num_steps)
-    rollout = Rollout(actor.history, steps)
-    history = model.jit(_history_after)(Rollout(actor.history, without_info(steps)))
-    return Actor(state, observation, history, acting.keys), rollout
+) -> tuple[Actor, Trajectory]:
+    """One rollout. Between rollouts the actor has no cache, as the weights will change."""
+    before = actor.carry.history
+    actor = actor._replace(carry=model.jit(Model.begin)(variables, before, actor.carry.keys))
+    actor, columns = play(model, variables, actor, env, num_steps)
+    info = split_info(columns)  # its keys may vary, so it stays out of what is compiled
+    trajectory, after = model.jit(_joined)(before, columns)
+    carry = Carry(after, None, actor.carry.keys)
+    return actor._replace(carry=carry), trajectory.with_columns(**info)
 
 
 def play(
-    model: Model, variables: PyTree, playing: Playing, env: VectorEnv, num_steps: int, **how: Any
-) -> tuple[Playing, Steps]:
-    """`how` is for `Model.act`. On gymnasium's environments, `playing` cannot be used again."""
+    model: Model, variables: PyTree, actor: Actor, env: VectorEnv, num_steps: int, **how: Any
+) -> tuple[Actor, Columns]:
+    """`how` is for `Model.act`. On gymnasium's environments, `actor` cannot be used again."""
     pure = isinstance(env, JaxVector)
     act: Any = partial(model.act, **how) if pure else model.jit(Model.act, 1, **how)
 
-    def step(now: Playing, _: None) -> tuple[Playing, Steps]:
-        acting, decision = act(variables, now.acting, now.observation)
-        if not pure and model.spec.continuous and np.isnan(decision.sample.continuous).any():
+    def step(actor: Actor, _: None) -> tuple[Actor, Columns]:
+        seen = actor.observation
+        carry, chosen = act(variables, actor.carry, seen)
+        if not pure and model.spec.continuous and np.isnan(chosen["sample"].continuous).any():
             raise DivergedError("the policy went non-finite: its action is NaN.")
-        state, observation, transition = env.step(now.env, decision.action)
-        return Playing(state, observation, acting), Steps(now.observation, decision, transition)
+        state, observation, transition = env.step(actor.env, chosen["action"])
+        columns = {"obs": seen.obs, "mask": seen.mask, "episode_start": seen.episode_start}
+        columns |= chosen | transition._asdict()
+        info = {INFO + key: x for key, x in columns.pop("info").items()}
+        return Actor(state, observation, carry), columns | info
 
     if not pure:
-        return _loop(step, playing, num_steps)
-    playing, steps = jax.lax.scan(step, playing, length=num_steps)
-    return playing, jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1), steps)
+        return _loop(step, actor, num_steps)
+    actor, columns = jax.lax.scan(step, actor, length=num_steps)
+    return actor, jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1), columns)
 
 
-def without_info(steps: Steps) -> Steps:
-    """The keys of a gymnasium environment's `info` may vary, so they stay out of `jit`."""
-    return steps._replace(transition=steps.transition._replace(info={}))
+def split_info(columns: Columns) -> Columns:
+    """Take the columns of `info` out of `columns`."""
+    return {name: columns.pop(name) for name in list(columns) if name.startswith(INFO)}
 
 
-def _loop(
-    step: Callable[[Playing, None], tuple[Playing, Steps]], playing: Playing, num_steps: int
-) -> tuple[Playing, Steps]:
-    each, info = [], dict[str, np.ndarray]()
+def faults(spec: Spec, steps: Trajectory | Columns) -> dict[str, Array]:
+    """What the environment may have done wrong, and whether it did.
+
+    What follows an action that was not a number is not the environment's fault.
+    """
+    seen, next_obs, reward = (steps["obs"], steps["mask"]), steps["next_obs"], steps["reward"]
+    if spec.continuous:
+        nan = jnp.isnan(steps["sample"].continuous).any(-1)
+        so_far, first = nan.cumsum(axis=1), jax.tree.map(lambda x: x[:, :1], seen)
+        seen = select(so_far > nan, first, seen)
+        next_obs, reward = select(so_far > 0, first[0], next_obs), blank_out(so_far == 0, reward)
+    found, more = spec.faults(seen[0], reward, seen[1]), spec.faults(next_obs)
+    return {message: found[message] | more.get(message, False) for message in found}
+
+
+def _loop(step: Callable[..., Any], actor: Actor, num_steps: int) -> tuple[Actor, Columns]:
+    steps, info = [], dict[str, np.ndarray]()
     for t in range(num_steps):
-        playing, taken = step(playing, None)
-        for key, values in taken.transition.info.items():
-            info.setdefault(key, np.full((len(values), num_steps), np.nan))[:, t] = values
-        each.append(without_info(taken))
-    steps = jax.tree.map(lambda *xs: np.stack(xs, axis=1), *each)
-    return playing, steps._replace(transition=steps.transition._replace(info=info))
+        actor, columns = step(actor, None)
+        for name, values in split_info(columns).items():
+            if name not in info:
+                info[name] = np.full((len(values), num_steps), np.nan, np.float32)
+            info[name][:, t] = values
+        steps.append(columns)
+    return actor, jax.tree.map(lambda *xs: np.stack(xs, axis=1), *steps) | info
 
 
-def _history_after(model: Model, rollout: Rollout) -> History:
-    kept = rollout.history.columns
-    views = {name: View(name, range(-steps_in(kept[name]), 0)) for name in kept}
-    return rollout.trajectory().history(views)
+def _joined(model: Model, before: History, columns: Columns) -> tuple[Trajectory, History]:
+    """The steps behind their history, and the history after them."""
+    trajectory = Trajectory.from_steps(columns, columns["episode_start"], before)
+    kept = {name: View(name, range(-steps_in(x), 0)) for name, x in before.columns.items()}
+    return trajectory.with_columns(position=trajectory.position), trajectory.history(kept)

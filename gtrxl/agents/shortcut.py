@@ -37,7 +37,9 @@ class Shortcut(nn.Module):
     def __call__(self, policy: Categorical, y: Array, inputs: Inputs, seen: bool) -> Categorical:
         logits, facts = policy.logits, list[Array]()
         if "counted_actions" in inputs:
-            n, paid = tally(self.spec, policy, inputs["counted_actions"], inputs["counted_rewards"])
+            n, paid = count_options(
+                self.spec, policy, inputs["counted_actions"], inputs["counted_rewards"]
+            )
             terms = jnp.stack([1 / (1 + n), jnp.log1p(n), paid / (1 + n), paid / jnp.sqrt(1 + n)])
             weights = nn.Dense(len(terms), kernel_init=nn.initializers.zeros, name="weights")(y)
             logits += jnp.einsum("fbtco,btf->btco", terms, weights)
@@ -53,7 +55,9 @@ class Shortcut(nn.Module):
         return policy.replace(logits=logits)
 
 
-def tally(spec: Spec, policy: Categorical, actions: Window, rewards: Window) -> tuple[Array, Array]:
+def count_options(
+    spec: Spec, policy: Categorical, actions: Window, rewards: Window
+) -> tuple[Array, Array]:
     """How often each option was taken in the window, and the sum of its rewards, like the logits.
 
     Rewards are in units of the window's largest, so that their scale does not matter.

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gtrxl.agents.model import Acting, Model, as_sequence
+from gtrxl.agents.model import Carry, Model, as_sequence
 from gtrxl.data import History
 from gtrxl.envs.vector import Observation
 from gtrxl.errors import UsageError
@@ -38,7 +38,7 @@ class StepState(NamedTuple):
 
 def blank_state(model: Model, variables: PyTree, batch_size: int) -> StepState:
     def state() -> StepState:
-        history = model.blank_history(variables, batch_size)
+        history = model.blank_history(batch_size)
         history, cache, _ = model.begin(variables, history, jnp.zeros(2, jnp.uint32))
         memory = model.network.initial_memory(batch_size)
         return StepState(history, _rows(cache) if _is_attention(cache) else memory)
@@ -61,14 +61,14 @@ def step(
 
     blank = prefill(network.initial_memory(len(history.position)))
     cache = _with_rows(blank, memory) if _is_attention(blank) else prefill(memory)
-    acting, decision = model.act(variables, Acting(history, cache, key), observation, key is None)
+    carry, out = model.act(variables, Carry(history, cache, key), observation, key is None)
     if _is_attention(blank):
-        memory = _rows(acting.cache)
+        memory = _rows(carry.cache)
     else:
-        began = acting.history.position == 1
-        memory = network.remember(memory, *as_sequence((decision.record, began)))
-    output = StepOutput(decision.action, decision.policy, decision.value)
-    return output, StepState(acting.history, memory)
+        began = carry.history.position == 1
+        memory = network.remember(memory, *as_sequence((out["record"], began)))
+    output = StepOutput(out["action"], out["policy"], out["value"])
+    return output, StepState(carry.history, memory)
 
 
 def _is_attention(cache: PyTree) -> bool:

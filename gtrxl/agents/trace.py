@@ -9,6 +9,7 @@ import numpy as np
 
 from gtrxl.agents.model import Model
 from gtrxl.agents.player import Player
+from gtrxl.agents.rollout import split_info
 from gtrxl.masks import PyTree
 from gtrxl.nn import Joint
 
@@ -37,12 +38,13 @@ def record(
 ) -> Trace:
     """The first episode of the player's one row."""
     parts = []
-    for (seen, decision, after), live, _ in player.first_episodes(
+    for steps, live, _ in player.first_episodes(
         model, variables, seed, 0, max_steps, deterministic=bool(deterministic), traced=True
     ):
-        parts.append(jax.tree.map(itemgetter(live), (seen.obs, after.reward, decision)))
-    obs, rewards, decision = jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
-    core = decision.intermediates.get("core", {})
+        split_info(steps)  # its keys may vary
+        parts.append(jax.tree.map(itemgetter(live), steps))
+    steps = jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
+    core = steps["intermediates"].get("core", {})
     layers = [core[f"layers_{i}"] for i in range(len(core)) if f"layers_{i}" in core]
     weights = [_sown(layer, "attention", "weights") for layer in layers]
     gates = [[_sown(layer, gate, "openness") for gate in ("gate1", "gate2")] for layer in layers]
@@ -51,8 +53,9 @@ def record(
         attention = np.stack(weights, axis=1)
     if layers and all(x is not None for pair in gates for x in pair):
         openness = np.moveaxis(np.array(gates), 2, 0)
-    actions = model.spec.on_host(decision.action)
-    return Trace(obs, actions, rewards, decision.value, decision.policy, attention, openness)
+    actions = model.spec.on_host(steps["action"])
+    obs, rewards, values, policy = itemgetter("obs", "reward", "value", "policy")(steps)
+    return Trace(obs, actions, rewards, values, policy, attention, openness)
 
 
 def _sown(layer: dict[str, Any], part: str, name: str) -> Any:

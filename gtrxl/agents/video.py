@@ -72,10 +72,10 @@ def film(
         """Each step's observation, action, reward and next observation."""
         with closing(Player(factory, 1, 1, False)) as player:
             how = {"deterministic": bool(deterministic), "traced": True}
-            for (seen, decision, after), live, _ in player.first_episodes(
+            for columns, live, _ in player.first_episodes(
                 agent.model, agent.variables, seed, 0, max_steps, **how
             ):
-                steps = seen.obs, decision.action, after.reward, after.next_obs
+                steps = [columns[name] for name in ("obs", "action", "reward", "next_obs")]
                 for at in zip(*np.nonzero(live), strict=True):
                     yield jax.tree.map(itemgetter(at), steps)
 

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from gtrxl.algorithms.protocol import Algorithm, Experience, Terms
+from gtrxl.algorithms.algorithm import Algorithm, Experience
+from gtrxl.algorithms.update import Terms
 from gtrxl.ppo.advantages import lean_to_one_step, standardize
 from gtrxl.ppo.loss import Distribution, Targets, step_losses
 
@@ -28,7 +29,7 @@ class PPO(Algorithm):
     adaptive_gae: bool = False
 
     def initial_state(self) -> dict[str, Any]:
-        return {"kl_coef": self.kl_coef}
+        return {"kl_coef": 1.0 * self.kl_coef}
 
     def prepare(self, experience: Experience) -> Targets:
         advantage = experience.advantages(self.gamma, self.gae_lambda)
@@ -44,11 +45,17 @@ class PPO(Algorithm):
         )
 
     def loss(self, policy: Distribution, value: Array, targets: Targets) -> tuple[Array, Terms]:
-        terms = step_losses(policy, value, targets, self.clip_coef, self.clip_vloss)
-        loss = terms.policy_loss + self.vf_coef * terms.value_loss - self.ent_coef * terms.entropy
-        loss += jnp.where(self.kl_coef > 0, self.state["kl_coef"] * terms.kl, 0)
-        if self.barrier_coef is not None:
-            loss += self.barrier_coef * policy.barrier()
+        loss, terms = step_losses(
+            policy,
+            value,
+            targets,
+            clip_coef=self.clip_coef,
+            vf_coef=self.vf_coef,
+            ent_coef=self.ent_coef,
+            kl_coef=self.state["kl_coef"],
+            barrier_coef=self.barrier_coef,
+            clip_vloss=self.clip_vloss,
+        )
         return loss, terms._asdict()
 
     def stop(self, means: Terms) -> ArrayLike:

@@ -18,7 +18,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from gtrxl.algorithms.protocol import Algorithm, Experience, Terms
+from gtrxl.algorithms.algorithm import Algorithm, Experience
+from gtrxl.algorithms.update import Terms
 from gtrxl.envs import Spec
 from gtrxl.nn.distributions import Joint
 from gtrxl.ppo import Targets

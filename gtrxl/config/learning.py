@@ -31,8 +31,9 @@ class Schedule(NamedTuple):
     until: Any = 1.0
 
     @classmethod
-    def of(cls, setting: float | tuple[float, float]) -> "Schedule":
-        return cls(*setting) if isinstance(setting, tuple) else cls(setting, setting)
+    def of(cls, setting: Any) -> "Schedule":
+        """From one number, or from a start and an end."""
+        return cls(*setting) if isinstance(setting, tuple | list) else cls(setting, setting)
 
 
 class PPOConfig(Section):
@@ -73,15 +74,14 @@ class PPOConfig(Section):
     kl_coef_target: Positive = 0.003
     """The KL that the penalty adapts towards."""
 
-    def schedules(self) -> dict[str, Schedule | None]:
-        """The settings that may change through a run. None is a term that is left out."""
+    def schedules(self) -> dict[str, Schedule]:
+        """The settings that may change through a run."""
         keys = ("clip_coef", "ent_coef", "vf_coef", "barrier_coef")
-        found: dict[str, Schedule | None] = {key: Schedule.of(getattr(self, key)) for key in keys}
-        if not isinstance(barrier := self.barrier_coef, tuple):
-            found["barrier_coef"] = Schedule(barrier, 0.0, 0.75) if barrier else None
-        return found | {
-            "learning_rate": Schedule(self.learning_rate, self.learning_rate * (not self.anneal_lr))
-        }
+        found = {key: Schedule.of(getattr(self, key)) for key in keys}
+        if not isinstance(self.barrier_coef, tuple):
+            found["barrier_coef"] = Schedule(self.barrier_coef, 0.0, 0.75)
+        last_rate = 0.0 if self.anneal_lr else self.learning_rate
+        return found | {"learning_rate": Schedule(self.learning_rate, last_rate)}
 
 
 class VMPOConfig(Section):
@@ -101,8 +101,15 @@ class VMPOConfig(Section):
     """Adam's step size for the logarithms of the temperature and the multipliers."""
 
 
+# The keys that an algorithm may have as fields, and that nothing else reads.
+ALGORITHM_KEYS = (
+    *(f"ppo.{key}" for key in PPOConfig.model_fields if key not in TRAINER_KEYS),
+    *(f"vmpo.{key}" for key in VMPOConfig.model_fields),
+)
+
+
 class OptimizerConfig(Section):
-    kind: Annotated[str, part("adam", "adamw", "muon")] = "adam"
+    kind: Annotated[str, part("optimizer.kind")] = "adam"
     """A function from the learning rate to an optax optimiser."""
     kwargs: Kwargs = Field(default={})
     """Its other arguments."""
@@ -111,7 +118,7 @@ class OptimizerConfig(Section):
 class AuxConfig(Section):
     weight: ScheduledWeight = 1.0
     """Weight of an auxiliary loss, or [start, end]."""
-    kind: Annotated[str, part("reward", "next_obs")] | None = None
+    kind: Annotated[str, part("aux.NAME.kind")] | None = None
     """Which loss; by default NAME."""
     kwargs: Kwargs = Field(default={})
     """Its arguments."""

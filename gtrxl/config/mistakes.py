@@ -41,6 +41,7 @@ FOREIGN_KEYS = {
         "kl_coeff": "ppo.kl_coef",
         "kl_target": "ppo.kl_coef_target",
     },
+    "an earlier release": {"tensorboard": 'loggers = ["tensorboard"]'},
     "Stable-Baselines3": {
         "n_envs": "rollout.num_envs",
         "n_steps": "rollout.num_steps",

@@ -68,15 +68,6 @@ def import_name(name: str) -> Any:
     return reduce(lambda owner, part: getattr(owner, part, None), attribute.split("."), found)
 
 
-def find_part(key: str, name: str, built_in: Mapping[str, Any] | None = None) -> Any:
-    """What the setting `key` names. A plain word that `built_in` lacks stands for itself."""
-    if ":" not in name:
-        return (built_in or {}).get(name, name)
-    if (found := import_name(name)) is None:
-        raise UsageError(f"{key} is {name}, but that module has no such name")
-    return found
-
-
 def name_of(key: str, part: Any) -> str:
     """The name by which a class or a function can be imported again."""
     name = f"{getattr(part, '__module__', '')}:{getattr(part, '__qualname__', '<>')}"

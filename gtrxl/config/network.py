@@ -1,27 +1,12 @@
 """The settings that shape the network."""
 
-from typing import Annotated, Literal, Self, get_args
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from gtrxl import options
 from gtrxl.config.section import Count, Kwargs, Positive, Section, Size, SwitchOrAuto, part
 from gtrxl.options import Activation, Norm
-
-# The keys of `core` that each built-in kind reads.
-RECURRENT_KEYS = ("embed_dim", "num_layers", "dtype")
-CORE_KEYS = {
-    "gtrxl": (
-        *RECURRENT_KEYS,
-        *("num_heads", "memory_length", "head_dim", "mlp_dim", "gate", "gate_bias"),
-        *("norm_position", "position", "attention_scale", "remat", "num_kv_heads"),
-        "implementation",
-    ),
-    "lstm": RECURRENT_KEYS,
-    "gru": RECURRENT_KEYS,
-    "lru": RECURRENT_KEYS,
-    "none": ("embed_dim", "dtype"),
-}
 
 
 class InputsConfig(Section):
@@ -42,7 +27,7 @@ class InputsConfig(Section):
 
 
 class EncoderConfig(Section):
-    kind: Annotated[str, part("default")] = "default"
+    kind: Annotated[str, part("encoder.kind")] = "default"
     """What turns the views into the core's input."""
     kwargs: Kwargs = Field(default={})
     """Arguments of your own encoder."""
@@ -71,7 +56,7 @@ class EncoderConfig(Section):
 
 
 class CoreConfig(Section):
-    kind: Annotated[str, part(*CORE_KEYS)] = "gtrxl"
+    kind: Annotated[str, part("core.kind")] = "gtrxl"
     """The sequence model."""
     kwargs: Kwargs = Field(default={})
     """Arguments of your own core."""
@@ -89,13 +74,13 @@ class CoreConfig(Section):
     """Width of a head; by default embed_dim / num_heads."""
     mlp_dim: Size | None = None
     """Hidden width of each layer's MLP; by default embed_dim."""
-    gate: Annotated[str, part(*get_args(options.GateName))] = options.GATE
+    gate: Annotated[str, part("core.gate")] = options.GATE
     """What stands in place of residual connections."""
     gate_bias: float | None = None
     """Where the gate's bias starts; by default 2 for gru and otherwise 1."""
     norm_position: options.NormPosition = options.NORM_POSITION
     """Layer norm before each sub-layer, or after each gate."""
-    position: Annotated[str, part(*get_args(options.PositionName))] = options.POSITION
+    position: Annotated[str, part("core.position")] = options.POSITION
     """Position encoding."""
     attention_scale: Positive = 1.0
     """Multiplies attention's scores. Above 1, one slot can stand out of a long memory."""
@@ -118,16 +103,9 @@ class CoreConfig(Section):
                 f"core.num_kv_heads ({self.num_kv_heads}) must divide core.num_heads "
                 f"({self.num_heads})"
             )
-        if self.kwargs and self.kind in CORE_KEYS:
+        if self.kwargs and ":" not in self.kind:
             raise ValueError(f"core.kwargs is for a core of your own, not for {self.kind}")
         return self
-
-    def ignored(self) -> list[str]:
-        """The keys that this built-in core does not read."""
-        read = {"kind", "kwargs", *CORE_KEYS.get(self.kind, CORE_KEYS["gtrxl"])}
-        if self.kind == "gtrxl" and self.gate in ("residual", "input"):
-            read.remove("gate_bias")
-        return [key for key in CoreConfig.model_fields if key not in read]
 
 
 class ActorCriticConfig(Section):
@@ -162,3 +140,10 @@ class ActorCriticConfig(Section):
                 f"actor_critic.log_std_bounds {self.log_std_bounds}, lowest first"
             )
         return self
+
+
+# The keys that are offered to an encoder and to a core.
+ENCODER_KEYS, CORE_KEYS = (
+    tuple(f"{name}.{key}" for key in section.model_fields if key not in ("kind", "kwargs"))
+    for name, section in (("encoder", EncoderConfig), ("core", CoreConfig))
+)

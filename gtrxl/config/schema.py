@@ -1,19 +1,26 @@
 """Every setting of a run: frozen, typed and validated. docs/config.md lists them."""
 
+import inspect
 import json
-from collections.abc import Mapping
-from operator import attrgetter
+from collections.abc import Iterable, Mapping
 from os import PathLike
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
+from gtrxl.built_in import PARTS, built_in
 from gtrxl.config.files import flatten, merge, read_file
-from gtrxl.config.learning import TRAINER_KEYS, AuxConfig, OptimizerConfig, PPOConfig, VMPOConfig
+from gtrxl.config.learning import ALGORITHM_KEYS, AuxConfig, OptimizerConfig, PPOConfig, VMPOConfig
 from gtrxl.config.mistakes import explain
-from gtrxl.config.network import ActorCriticConfig, CoreConfig, EncoderConfig, InputsConfig
+from gtrxl.config.network import (
+    CORE_KEYS,
+    ActorCriticConfig,
+    CoreConfig,
+    EncoderConfig,
+    InputsConfig,
+)
 from gtrxl.config.presets import expand
-from gtrxl.config.section import Count, Kwargs, Section, Size, SizeOrAuto, nest, part
+from gtrxl.config.section import Count, Kwargs, Section, Size, SizeOrAuto, nest, part, setting_of
 from gtrxl.errors import UsageError
 
 FEEDBACK = ("prev_actions", "prev_rewards")
@@ -98,13 +105,11 @@ class Config(Section):
     """Devices to train on, data-parallel, counted over all hosts; or auto, for the fastest."""
     check_memory: bool = True
     """Refuse a run whose estimated memory exceeds what is available."""
-    tensorboard: bool = False
-    """Also write the metrics for TensorBoard, in the run folder."""
-    loggers: tuple[Annotated[str, part("tensorboard", "wandb", "mlflow")], ...] = ()
+    loggers: tuple[Annotated[str, part("loggers")], ...] = ()
     """Where else the metrics go: tensorboard, wandb, mlflow, or package.module:Name."""
-    network: Annotated[str, part()] | None = None
+    network: Annotated[str, part("network")] | None = None
     """A function of the config and the spec that returns your own network."""
-    algorithm: Annotated[str, part("ppo", "vmpo")] = "ppo"
+    algorithm: Annotated[str, part("algorithm")] = "ppo"
     """What learns from a rollout."""
     algorithm_kwargs: Kwargs = Field(default={})
     """Arguments of your own algorithm."""
@@ -169,9 +174,18 @@ class Config(Section):
         """Every setting, nested, as JSON's types."""
         return self.model_dump(mode="json")
 
+    def flat(self) -> dict[str, Any]:
+        """Every setting, by dotted key."""
+        return flatten(self.to_dict())
+
+    def changed(self) -> dict[str, Any]:
+        """The settings that differ from the defaults, by dotted key."""
+        defaults = Config().flat()
+        return {k: x for k, x in self.flat().items() if k not in defaults or x != defaults[k]}
+
     def updated(self, settings: Mapping[str, Any]) -> Self:
         """A copy with some settings changed."""
-        return self._laid_over(flatten(self.to_dict()), self.given, settings)
+        return self._laid_over(self.flat(), self.given, settings)
 
     @property
     def given(self) -> frozenset[str]:
@@ -182,26 +196,33 @@ class Config(Section):
 
     def imports(self) -> dict[str, str]:
         """The settings that are a `package.module:Name`, whose code a run imports."""
-        keys = ("env.id", "eval.env.id", "core.kind", "core.gate", "core.position", "encoder.kind")
-        names = {
-            key: attrgetter(key)(self) for key in (*keys, "network", "algorithm", "optimizer.kind")
-        }
+        named = {"env.id", "eval.env.id", *PARTS}
+        names = {key: x for key, x in self.flat().items() if setting_of(key) in named}
         names |= {f"aux.{name}.kind": aux.kind or name for name, aux in self.aux.items()}
         names |= {f"loggers[{i}]": name for i, name in enumerate(self.loggers)}
-        return {key: name for key, name in names.items() if name and ":" in name}
+        return {key: name for key, name in names.items() if isinstance(name, str) and ":" in name}
 
     def ignored(self) -> list[str]:
-        """The keys that this config's built-in core and algorithm do not read."""
-        keys = [] if self.network else [f"core.{key}" for key in self.core.ignored()]
-        if self.algorithm == "ppo":
-            keys += [f"vmpo.{key}" for key in VMPOConfig.model_fields]
-        if self.algorithm == "vmpo":
-            keys += [f"ppo.{key}" for key in PPOConfig.model_fields if key not in TRAINER_KEYS]
+        """The keys for which this config's built-in core and algorithm have no parameter."""
+
+        def unread(key: str, name: str, offered: Iterable[str]) -> list[str]:
+            if ":" in name:
+                return []
+            takes = inspect.signature(built_in(key, name)).parameters
+            return [key for key in offered if key.partition(".")[2] not in takes]
+
+        keys = unread("algorithm", self.algorithm, ALGORITHM_KEYS)
+        if self.network is None:
+            read_elsewhere = ("core.embed_dim", "core.dtype")
+            offered = (key for key in CORE_KEYS if key not in read_elsewhere)
+            keys += unread("core.kind", self.core.kind, offered)
+            if "core.gate" not in keys and unread("core.gate", self.core.gate, ["gate.bias"]):
+                keys.append("core.gate_bias")
         return keys
 
     def effective(self) -> Self:
         """A copy in which the keys that it ignores have their defaults."""
-        default = flatten(Config().to_dict())
+        default = Config().flat()
         config = self.updated({key: default[key] for key in self.ignored()})
         config._given = self.given
         return config
@@ -222,8 +243,6 @@ class Config(Section):
         return hash((self.seed, self.rollout, self.encoder, self.ppo))
 
     def _repr_markdown_(self) -> str:
-        default, rows = flatten(Config().to_dict()), ["| Setting | Value |", "|:--|:--|"]
-        for key, value in flatten(self.to_dict()).items():
-            if key not in default or value != default[key]:
-                rows.append(f"| `{key}` | `{json.dumps(value)}` |")
+        rows = ["| Setting | Value |", "|:--|:--|"]
+        rows += [f"| `{key}` | `{json.dumps(value)}` |" for key, value in self.changed().items()]
         return "\n".join(["**Config**, where it differs from the defaults:", "", *rows])

@@ -20,6 +20,7 @@ from pydantic import (
 )
 from pydantic.fields import FieldInfo
 
+from gtrxl.built_in import PARTS
 from gtrxl.config.files import KWARGS
 from gtrxl.config.mistakes import MAX_MISTAKES, unknown_key
 from gtrxl.config.names import name_of
@@ -61,14 +62,14 @@ def _switch_or_auto(value: Any) -> Any:
 SwitchOrAuto = Annotated[bool | Literal["auto"], BeforeValidator(_switch_or_auto)]
 
 
-def part(*built_in: str) -> BeforeValidator:
-    """Checks the name of a part: a built-in one, or package.module:Name."""
-    choices = (*built_in, "package.module:Name")
+def part(key: str) -> BeforeValidator:
+    """Checks the name of a part: one that is built in for `key`, or package.module:Name."""
+    choices = (*PARTS[key], "package.module:Name")
 
     def check(value: Any) -> str:
         if isinstance(value, str) and ":" in value:
             return value.strip()
-        if (name := str(value).strip().lower()) not in built_in:
+        if (name := str(value).strip().lower()) not in PARTS[key]:
             raise ValueError(f"expected {', '.join(choices)}")
         return name
 

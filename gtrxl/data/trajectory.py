@@ -1,5 +1,6 @@
 """A rollout as named columns, with enough of the past that views reach across rollouts."""
 
+from dataclasses import replace
 from typing import Self
 
 import jax
@@ -8,6 +9,7 @@ from flax import struct
 from jax import Array
 
 from gtrxl.data.views import (
+    INFO,
     Columns,
     History,
     PyTree,
@@ -55,6 +57,10 @@ class Trajectory:
     def __getitem__(self, name: str) -> PyTree:
         return jax.tree.map(lambda leaf: leaf[:, self.prefix(name) :], self.columns[name])
 
+    def with_columns(self, **columns: PyTree) -> Self:
+        """With these columns [B, T, ...] added, or replaced."""
+        return replace(self, columns=self.columns | columns)
+
     def prefix(self, name: str) -> int:
         """How many steps from before the rollout a column holds."""
         if name not in self.columns:
@@ -67,6 +73,13 @@ class Trajectory:
         Looking ahead stops at the end of the episode and of the trajectory. A column "next_NAME"
         holds what each step led to, so with it a view of NAME reaches one step further.
         """
+        window = self._serve(view, rows, steps, position)
+        if not view.column.startswith(INFO):
+            return window
+        known = window.real & ~jnp.isnan(window.values)
+        return Window(jnp.where(known, window.values, 0), known)
+
+    def _serve(self, view: View, rows: Array, steps: Array, position: Array) -> Window:
         prefix = self.prefix(view.column)
         if self.continues and view.depth > prefix:
             raise ValueError(f"{view} needs {view.depth} earlier steps; the history had {prefix}")

@@ -13,6 +13,7 @@ from jax import Array
 from gtrxl.masks import PyTree, blank_out
 
 Columns = Mapping[str, PyTree]
+INFO = "info/"  # begins the name of each column that comes from `info`. NaN there is no value
 
 
 @dataclass(frozen=True)

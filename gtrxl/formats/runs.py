@@ -12,12 +12,14 @@ _SECTIONS = ("env", "rollout", "inputs", "encoder", "core", "actor_critic", "ppo
 def upgraded_config(table: Any) -> Any:
     """If `table` is the config.json of an older run, the settings that mean the same today.
 
-    Such a file holds every setting of its time, `tensorboard` among them, and none that is newer.
+    Such a file holds every setting of its time, among them `tensorboard`, which is now gone.
     """
     whole = isinstance(table, dict) and all(isinstance(table.get(s), dict) for s in _SECTIONS)
-    if not whole or "tensorboard" not in table or "text_features" in table["env"]:
+    if not whole or "tensorboard" not in table:
         return table
     new = copy.deepcopy(table)
+    if new.pop("tensorboard") and "tensorboard" not in new.setdefault("loggers", []):
+        new["loggers"].append("tensorboard")
     new["env"]["text_features"] = 0
     new["inputs"]["normalize_prev_rewards"] = False
     if new.get("network") or new["encoder"].get("kind", "default") != "default":
@@ -71,11 +73,13 @@ def upgraded_checkpoint(version: int, fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_version_2(old: dict[str, Any]) -> dict[str, Any]:
-    """Moves the weights of each GTrXL layer, and whatever an optimiser keeps for each of them."""
+    """Moves the actor's carry, and each GTrXL layer's weights with their optimiser's state."""
     layer = re.compile(r".*?/params/(.*layers_\d+)/attention/Wq")
     layers = {found[1] for name in old["arrays"] if (found := layer.fullmatch(name))}
 
     def renamed(name: str) -> str:
+        if name.startswith(("actor/history/", "actor/keys")):
+            return name.replace("actor/", "actor/carry/", 1)
         for path in layers:
             before, found, within = name.partition(f"/{path}/attention/")
             if found:

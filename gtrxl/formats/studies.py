@@ -34,8 +34,7 @@ def pinned_settings(version: int, config: dict[str, Any]) -> dict[str, Any]:
     """What must be given outright for `config` to mean what it did in a study of this version."""
     if version > 1:
         return {}
-    as_stored = _known(config, _first_defaults()["settings"]) | {"tensorboard": False}
-    return {key: value for key, value in upgraded_config(as_stored).items() if key != "tensorboard"}
+    return upgraded_config(_known(config, _first_defaults()["settings"]) | {"tensorboard": False})
 
 
 def _known(table: Any, model: Any) -> Any:

@@ -1,4 +1,4 @@
-"""PPO's clipped loss (Schulman et al. 2017), as a sum over real steps."""
+"""PPO's clipped loss (Schulman et al. 2017)."""
 
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -33,7 +33,7 @@ class Targets(NamedTuple):
 
 
 class Losses(NamedTuple):
-    """Each is a sum over real steps, divided by the loss's denominator."""
+    """The terms of the loss: at each step, or from `ppo_loss` their means."""
 
     policy_loss: Array
     value_loss: Array
@@ -43,40 +43,19 @@ class Losses(NamedTuple):
     clipfrac: Array
 
 
-def ppo_loss(
+def step_losses(
     policy: Distribution,
     value: Array,
     targets: Targets,
-    valid: Array,
     *,
-    denominator: ArrayLike | None = None,
-    clip_coef: ArrayLike = 0.2,
+    clip_coef: Any = 0.2,
     vf_coef: ArrayLike = 0.5,
     ent_coef: ArrayLike = 0.01,
-    kl_coef: ArrayLike | None = None,
+    kl_coef: Any = None,
     barrier_coef: ArrayLike | None = None,
     clip_vloss: bool = False,
 ) -> tuple[Array, Losses]:
-    """The loss of the learner's `policy` and `value` [N, S], and its parts.
-
-    `denominator` is by default the number of real steps. Over minibatches pass a constant, their
-    mean number of real steps, so that every step has the same weight.
-    """
-    chex.assert_equal_shape([value, valid, targets.value, targets.advantage, targets.returns])
-    divisor = jnp.maximum(valid.sum(), 1) if denominator is None else denominator
-    policy, value, targets = blank_out(valid, (policy, value, targets))
-    terms = step_losses(policy, value, targets, clip_coef, clip_vloss)
-    parts = Losses(*(blank_out(valid, x).sum() / divisor for x in terms))
-    loss = parts.policy_loss + vf_coef * parts.value_loss - ent_coef * parts.entropy
-    if barrier_coef is not None:
-        loss += barrier_coef * blank_out(valid, policy.barrier()).sum() / divisor
-    return (loss if kl_coef is None else loss + kl_coef * parts.kl), parts
-
-
-def step_losses(
-    policy: Distribution, value: Array, targets: Targets, clip_coef: Any, clip_vloss: bool
-) -> Losses:
-    """The terms of the loss at each step, before any is weighed or summed."""
+    """The loss at each step, and its terms. `PPO` trains on this, and `ppo_loss` averages it."""
     log_ratio = policy.log_prob(targets.action) - targets.policy.log_prob(targets.action)
     log_ratio = jnp.minimum(log_ratio, MAX_LOG_RATIO)
     ratio = jnp.exp(log_ratio)
@@ -87,7 +66,7 @@ def step_losses(
         near = targets.value + jnp.clip(value - targets.value, -clip_coef, clip_coef)
         error = jnp.maximum(error, (near - targets.returns) ** 2)
 
-    return Losses(
+    terms = Losses(
         policy_loss=-jnp.minimum(ratio * targets.advantage, clipped * targets.advantage),
         value_loss=0.5 * error,
         entropy=policy.entropy(),
@@ -95,6 +74,34 @@ def step_losses(
         approx_kl=jnp.expm1(log_ratio) - log_ratio,
         clipfrac=(ratio != clipped).astype(ratio.dtype),
     )
+    loss = terms.policy_loss + vf_coef * terms.value_loss - ent_coef * terms.entropy
+    if kl_coef is not None:
+        loss += jnp.where(kl_coef > 0, kl_coef * terms.kl, 0)
+    if barrier_coef is not None:
+        loss += barrier_coef * policy.barrier()
+    return loss, terms
+
+
+def ppo_loss(
+    policy: Distribution,
+    value: Array,
+    targets: Targets,
+    valid: Array,
+    *,
+    denominator: ArrayLike | None = None,
+    **coefficients: Any,
+) -> tuple[Array, Losses]:
+    """The loss of the learner's `policy` and `value` [N, S], and its parts.
+
+    Args:
+        denominator: by default the number of real steps. Over minibatches pass a constant, their
+            mean number of real steps, so that every step has the same weight.
+        coefficients: `clip_coef`, `vf_coef`, `ent_coef`, `kl_coef`, `barrier_coef`, `clip_vloss`.
+    """
+    chex.assert_equal_shape([value, valid, targets.value, targets.advantage, targets.returns])
+    divisor = jnp.maximum(valid.sum(), 1) if denominator is None else denominator
+    losses = step_losses(*blank_out(valid, (policy, value, targets)), **coefficients)
+    return jax.tree.map(lambda x: blank_out(valid, x).sum() / divisor, losses)
 
 
 def replay_error(policy: Distribution, value: Array, targets: Targets, valid: Array) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 from gtrxl.storage.arrays import from_arrays, to_arrays
 from gtrxl.storage.checkpoint import Checkpoint
 from gtrxl.training.devices import all_rows
-from gtrxl.training.learner import State
+from gtrxl.training.learning import State
 from gtrxl.training.trainer import Trainer
 
 

@@ -12,7 +12,7 @@ from gtrxl.nn import kernels
 from gtrxl.runs.loop import Loop
 from gtrxl.runs.run import Run
 from gtrxl.signals import deferred_signals
-from gtrxl.training.learner import State
+from gtrxl.training.learning import State
 from gtrxl.training.trainer import Trainer
 
 

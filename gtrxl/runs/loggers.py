@@ -5,11 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
-from gtrxl.config.names import find_part
-from gtrxl.config.parts import make_part
+from gtrxl.config.parts import find_part, make_part
 from gtrxl.config.schema import Config
 from gtrxl.errors import UsageError
-from gtrxl.runs.trackers import MLflow, TensorBoard, WandB
 from gtrxl.storage.metrics import Row
 
 
@@ -22,9 +20,6 @@ class Logger(Protocol):
     def close(self) -> None: ...
 
 
-LOGGERS = {"tensorboard": TensorBoard, "wandb": WandB, "mlflow": MLflow}
-
-
 class Loggers:
     """The config's and the `given` ones, as one. A failure is a notice, and never ends the run."""
 
@@ -33,7 +28,7 @@ class Loggers:
     ):
         self._loggers, self._failed = list[Logger](), set[int]()
         for part in (*dict.fromkeys(config.loggers), *given):
-            part = find_part("loggers", part, LOGGERS) if isinstance(part, str) else part
+            part = find_part("loggers", part) if isinstance(part, str) else part
             if callable(part) and (isinstance(part, type) or not isinstance(part, Logger)):
                 part = make_part(part, "loggers", config, run_dir=run_dir, global_step=global_step)
             if not isinstance(part, Logger):

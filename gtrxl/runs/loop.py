@@ -24,7 +24,7 @@ from gtrxl.storage.history import Entry, same_task
 from gtrxl.storage.metrics import Row, as_arrays
 from gtrxl.storage.writer import Writer
 from gtrxl.training.devices import is_first_host, largest_of_hosts
-from gtrxl.training.learner import State
+from gtrxl.training.learning import State
 from gtrxl.training.trainer import Trainer
 
 Callback = Callable[[Row, Agent], Any]

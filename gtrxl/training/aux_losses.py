@@ -1,6 +1,5 @@
 """A run's auxiliary losses: made, given their views, and held to their contract."""
 
-import warnings
 import zlib
 from collections.abc import Mapping
 from functools import cached_property
@@ -8,21 +7,17 @@ from typing import Any
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 from jax import Array
 
-from gtrxl.agents.model import Model, as_sequence
-from gtrxl.algorithms import NextObsLoss, RewardLoss
+from gtrxl.agents.model import Model
 from gtrxl.config.files import flatten
-from gtrxl.config.learning import AuxConfig, Schedule
-from gtrxl.config.names import find_part
-from gtrxl.config.parts import make_part
+from gtrxl.config.learning import AuxConfig
+from gtrxl.config.parts import find_part, make_part
 from gtrxl.config.schema import Config
-from gtrxl.data import SequenceBatch, Trajectory, View, Window, make_sequences, plan_sequences
+from gtrxl.data import SequenceBatch, View, Window, make_sequences, plan_sequences
+from gtrxl.envs import Spec
 from gtrxl.errors import UsageError
 from gtrxl.masks import PyTree, select
-
-LOSSES = {"reward": RewardLoss, "next_obs": NextObsLoss}
 
 
 def by_key(given: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -32,29 +27,27 @@ def by_key(given: Mapping[str, Any] | None) -> dict[str, Any]:
     return flatten({"aux": given}) if given else {}
 
 
-class AuxLosses:
-    """Those of the config, and the `given` modules or classes, by name."""
+def build_losses(config: Config, spec: Spec, passed: Mapping[str, Any]) -> dict[str, nn.Module]:
+    """By name: those of the config, and the modules or classes that were `passed` by key."""
+    modules = {}
+    for name in sorted({*config.aux, *(key.removeprefix("aux.") for key in passed)}):
+        section, key = config.aux.get(name, AuxConfig()), f"aux.{name}"
+        part = passed.get(key) or find_part(f"{key}.kind", section.kind or name)
+        if not isinstance(part, nn.Module):
+            part = make_part(part, f"{key}.kwargs", config, (), section.kwargs, spec=spec)
+        elif section.kwargs:
+            raise UsageError(f"{key}.kwargs cannot apply to a module that is already made")
+        if not (isinstance(part, nn.Module) and hasattr(part, "views")):
+            raise UsageError(f"{key} must be a Flax module with `views`")
+        modules[name] = part
+    return modules
 
-    def __init__(self, config: Config, model: Model, given: Mapping[str, Any]):
-        self.model, self.modules, self.weights = model, dict[str, Any](), dict[str, Schedule]()
-        given = {key.removeprefix("aux."): part for key, part in by_key(given).items()}
-        for name in sorted({*config.aux, *given}):
-            section, key = config.aux.get(name, AuxConfig()), f"aux.{name}"
-            if name in given and section.kind:
-                warnings.warn(f"aux= takes the place of {key}.kind, {section.kind}", stacklevel=2)
-            part = given.get(name) or find_part(f"{key}.kind", section.kind or name, LOSSES)
-            if isinstance(part, str):
-                raise UsageError(
-                    f"{key} is not built in, as {' and '.join(LOSSES)} are: set {key}.kind to "
-                    "one of those or to package.module:Name"
-                )
-            if not isinstance(part, nn.Module):
-                part = make_part(part, f"{key}.kwargs", config, (), section.kwargs, spec=model.spec)
-            elif section.kwargs:
-                raise UsageError(f"{key}.kwargs cannot apply to a module that is already made")
-            if not (isinstance(part, nn.Module) and hasattr(part, "views")):
-                raise UsageError(f"{key} must be a Flax module with `views`")
-            self.modules[name], self.weights[name] = part, Schedule.of(section.weight)
+
+class AuxLosses:
+    """Modules from the `model`'s features and their own views to a loss for each step."""
+
+    def __init__(self, modules: Mapping[str, Any], model: Model):
+        self.modules, self.model = modules, model
 
     @cached_property
     def views(self) -> dict[str, View]:
@@ -68,12 +61,12 @@ class AuxLosses:
         """The parameters of each. They depend on its name, and not on the other losses."""
         params = {}
         for name, module in self.modules.items():
-            y, inputs = self._example
+            y, inputs = self._example(name)
             own_key = jax.random.fold_in(key, zlib.crc32(name.encode()) >> 1)
-            variables = module.lazy_init(own_key, y, self._inputs(name, inputs))
+            variables = module.lazy_init(own_key, y, inputs)
             if others := variables.keys() - {"params"}:
                 raise UsageError(f"aux.{name} may have parameters, but no {', '.join(others)}")
-            loss = jax.eval_shape(module.apply, variables, y, self._inputs(name, inputs))
+            loss = jax.eval_shape(module.apply, variables, y, inputs)
             if (shape := getattr(loss, "shape", type(loss).__name__)) != (1, 1):
                 raise UsageError(
                     f"aux.{name} must return a loss for each step, [B, T], but for one step of "
@@ -82,50 +75,37 @@ class AuxLosses:
             params[name] = variables.get("params", {})
         return params
 
-    def __call__(self, params: PyTree, y: Any, batch: SequenceBatch) -> dict[str, Array]:
-        """Each loss [N, S], from the core's output.
+    def __call__(self, params: PyTree, features: Array, batch: SequenceBatch) -> dict[str, Array]:
+        """Each loss [N, S].
 
         Padding holds a copy of a real step, so that a loss that divides by zero there, as a cosine
         would, cannot spoil the gradient.
         """
 
         def filled(tree: PyTree) -> PyTree:
-            first = jax.tree.map(lambda x: jnp.broadcast_to(x[:1, :1], x.shape), tree)
-            return select(batch.valid, tree, first)
+            return select(batch.valid, tree, jax.tree.map(lambda x: x[:1, :1], tree))
 
-        inputs = {
-            key: window if view.per_sequence else Window(filled(window.values), window.real)
-            for key, view in self.views.items()
-            for window in [batch.inputs[key]]
-        }
-        return {
-            name: module.apply({"params": params[name]}, filled(y), self._inputs(name, inputs))
-            for name, module in self.modules.items()
-        }
+        def served(key: str) -> Window:
+            values, real = batch.inputs[key]
+            return Window(values if self.views[key].per_sequence else filled(values), real)
 
-    def _inputs(self, name: str, served: Mapping[str, Window]) -> dict[str, Window]:
-        return {key: served[f"aux.{name}.{key}"] for key in dict(self.modules[name].views)}
+        losses = {}
+        for name, module in self.modules.items():
+            inputs = {key: served(f"aux.{name}.{key}") for key in dict(module.views)}
+            losses[name] = module.apply({"params": params[name]}, filled(features), inputs)
+        return losses
 
-    @cached_property
-    def _example(self) -> tuple[PyTree, dict[str, Window]]:
-        """The shapes of the core's output and of the views."""
-        model = self.model
+    def _example(self, name: str) -> tuple[PyTree, dict[str, Window]]:
+        """The shapes of the features and of one loss's views, for one step of one row."""
+        if (features := self.model.step_shapes["features"]) is None:
+            raise UsageError(f"aux.{name} reads the network's features, and it returns none")
 
-        def example(variables: PyTree) -> tuple[PyTree, dict[str, Window]]:
-            history, step = model.blank_history(variables, 1, self.views), model.blank_step(1)
-            columns = as_sequence(step | {"position": history.position, "mask": None})
-            columns |= {"next_obs": columns["obs"], "standard_reward": columns["reward"]}
-            columns["record"] = jax.tree.map(
-                lambda x: jnp.zeros((1, 1, *x.shape[2:]), x.dtype), history.columns["record"]
-            )
-            steps = Trajectory.from_steps(columns, jnp.ones((1, 1), bool), history)
-            plan = plan_sequences(steps, seq_len=1)
-            batch = make_sequences(steps, model.views | self.views, plan, ["mask"])
-            return model.forward(variables, batch, with_core=True)[2], batch.inputs
+        def example() -> dict[str, Window]:
+            views = dict(self.modules[name].views)
+            steps = self.model.blank_trajectory(views, 1, 1)
+            return make_sequences(steps, views, plan_sequences(steps, seq_len=1), ()).inputs
 
         try:
-            return jax.eval_shape(example, model.shapes)
+            return features.update(shape=(1, *features.shape)), jax.eval_shape(example)
         except ValueError as error:
-            raise UsageError(
-                f"cannot serve the views of aux.{', '.join(self.modules)}: {error}"
-            ) from error
+            raise UsageError(f"cannot serve the views of aux.{name}: {error}") from error

@@ -7,7 +7,6 @@ import jax
 from jax.stages import Compiled
 
 from gtrxl.agents.model import Model
-from gtrxl.config.schema import Config
 from gtrxl.data.views import depths
 from gtrxl.errors import UsageError
 from gtrxl.machine import available_memory
@@ -26,12 +25,6 @@ ROLLOUT = "rollout.num_envs or rollout.num_steps"
 WORK = "rollout.seq_len, core.memory_length, the network's size or the rollout's"
 
 
-def minibatch_sequences(config: Config) -> float:
-    """On average, when packed."""
-    per_row = math.ceil(config.rollout.num_steps / config.rollout.seq_len)
-    return config.rollout.num_envs * per_row / config.ppo.num_minibatches
-
-
 def chunk_size(span: int, seq_len: int, minibatch: float, devices: int = 1) -> int:
     """How many of a `minibatch` of sequences a device takes at once: an even share that fits."""
     sequences = math.ceil(minibatch / devices)
@@ -42,17 +35,17 @@ def chunk_size(span: int, seq_len: int, minibatch: float, devices: int = 1) -> i
     return math.ceil(sequences / math.ceil(sequences / most))
 
 
-def check_shapes(config: Config, model: Model) -> None:
+def check_shapes(model: Model, num_envs: int, num_steps: int) -> None:
     """Before anything is allocated: what the learner is sure to hold, on each device."""
     step = jax.eval_shape(lambda: model.blank_step(1))
     past = _bytes(jax.eval_shape(lambda: model.network.initial_memory(1)))
     past += sum(n * _bytes(step.get(column)) for column, n in depths(model.step_views).items())
     needed = {
-        PAST: 2 * config.rollout.num_envs * past,  # before the rollout, and after it
-        ROLLOUT: config.batch_size * (_bytes(step) + _bytes(step["obs"]) + 16),
+        PAST: 2 * num_envs * past,  # before the rollout, and after it
+        ROLLOUT: num_envs * num_steps * (_bytes(step) + _bytes(step["obs"]) + 16),
     }
     _require(needed)  # first, since tracing a network costs memory in proportion to its window
-    _require(needed | {WEIGHTS: 4 * _weights(config, model)})  # old, new, and two of the gradient
+    _require(needed | {WEIGHTS: 4 * _weights(model)})  # old, new, and two of the gradient
 
 
 def check_program(program: Compiled) -> None:
@@ -69,9 +62,9 @@ def available() -> float:
     return available_memory()
 
 
-def _weights(config: Config, model: Model) -> int:
-    layers = config.core.num_layers
-    if layers <= TRACED_LAYERS or getattr(model.network.core, "num_layers", None) != layers:
+def _weights(model: Model) -> int:
+    layers = getattr(getattr(model.network, "core", None), "num_layers", 0)
+    if layers <= TRACED_LAYERS:
         return _bytes(model.shapes)
     one, two = (
         _bytes(Model(model.network.clone(core=core, critic_core=None), model.spec).shapes)

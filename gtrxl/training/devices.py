@@ -11,11 +11,9 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from gtrxl.compiled import is_traced
-from gtrxl.config.schema import Config
 from gtrxl.errors import UsageError
 from gtrxl.machine import available_cores
 from gtrxl.nn import kernels
-from gtrxl.training.budget import minibatch_sequences
 
 AXIS = "data"
 LEAST_STEPS = 128  # of a minibatch, for a core: with fewer, it would mostly wait for the others
@@ -23,10 +21,13 @@ ROWS, WHOLE = PartitionSpec(AXIS), PartitionSpec()
 
 
 class Devices:
-    """A mesh of the config's devices. With one, every method does the plain thing."""
+    """A mesh of `wanted` devices, for so many rows and a minibatch of so many sequences.
 
-    def __init__(self, config: Config):
-        count = _fastest(config) if config.num_devices == "auto" else config.num_devices
+    With one, every method does the plain thing.
+    """
+
+    def __init__(self, wanted: int | str, rows: int, sequences: float, seq_len: int):
+        count = _fastest(rows, sequences, seq_len) if wanted == "auto" else int(wanted)
         _split_cpu(count)
         found = jax.devices()
         if count > len(found) or (jax.process_count() > 1 and count != len(found)):
@@ -69,15 +70,13 @@ class Devices:
         return jax.tree.map(lambda x: x.addressable_data(0) if self.mesh else x, tree)
 
 
-def _fastest(config: Config) -> int:
+def _fastest(rows: int, sequences: float, seq_len: int) -> int:
     """The most devices, or cores of a CPU, that share out the rows and each get enough to do."""
-    rows, sequences = config.rollout.num_envs, minibatch_sequences(config)
 
     def most(limit: float) -> int:
         return max(n for n in range(1, max(1, int(limit)) + 1) if rows % n == 0)
 
-    steps = config.batch_size / config.ppo.num_minibatches
-    cores = most(min(available_cores(), sequences, steps / LEAST_STEPS))
+    cores = most(min(available_cores(), sequences, sequences * seq_len / LEAST_STEPS))
     _split_cpu(cores)
     found = jax.device_count()
     if jax.process_count() > 1:

@@ -1,17 +1,19 @@
 """The environments of a run: the one that it trains on, and the one that it is evaluated on."""
 
+import jax
+
 from gtrxl.config.files import overlay
 from gtrxl.config.schema import Config
 from gtrxl.envs.factory import EnvFactory, EnvLike, open_as
 from gtrxl.errors import UsageError
 
 
-def open_both(config: Config, env: EnvLike | None, rows: int) -> tuple[EnvFactory, EnvFactory]:
-    """`env` takes the place of `env.id`. `rows` is how many this host steps."""
+def open_both(config: Config, env: EnvLike | None) -> tuple[EnvFactory, EnvFactory]:
+    """`env` takes the place of `env.id`."""
     if (env := config.env.id if env is None else env) is None:
         raise UsageError("there is no environment: set env.id, or pass env=")
     factory = open_as(config.env, env, config.env.kwargs)
-    factory.require(rows, config.env.async_workers)
+    factory.require(config.rollout.num_envs // jax.process_count(), config.env.async_workers)
     return factory, _for_evaluation(config, env, factory)
 
 

@@ -1,4 +1,4 @@
-"""From a rollout to what an algorithm learns from: episodes, scaled rewards and bootstraps."""
+"""What the trainer adds to a rollout: sums over episodes, the rewards' scale and bootstraps."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
@@ -9,7 +9,7 @@ from jax import Array
 
 from gtrxl.agents.model import Model
 from gtrxl.data import Trajectory
-from gtrxl.envs.vector import Episodes, Transition
+from gtrxl.data.views import INFO
 from gtrxl.masks import PyTree, blank_out
 from gtrxl.nn.norms import Moments
 from gtrxl.storage.metrics import mean_where
@@ -31,8 +31,10 @@ class EpisodeSums(NamedTuple):
         zeros = jnp.zeros(rows, jnp.float32)
         return cls(zeros, zeros, zeros.astype(jnp.int32), zeros)
 
-    def through(self, steps: Transition, gamma: Array) -> tuple["EpisodeSums", "EpisodeSums"]:
-        """The sums after all of the steps, and after each of them."""
+    def through(
+        self, reward: Array, ended: Array, gamma: Array
+    ) -> tuple["EpisodeSums", "EpisodeSums"]:
+        """The sums after all of the steps [B, T], and after each of them."""
 
         def step(old: EpisodeSums, x: tuple[Array, Array]) -> tuple[EpisodeSums, EpisodeSums]:
             reward, ended = x
@@ -41,38 +43,41 @@ class EpisodeSums(NamedTuple):
             new = EpisodeSums(total, rounding, old.length + 1, gamma * old.discounted + reward)
             return blank_out(~ended, new), new
 
-        ended = steps.terminated | steps.truncated
-        last, each = jax.lax.scan(step, self, (steps.reward.T, ended.T))
+        last, each = jax.lax.scan(step, self, (reward.T, ended.T))
         return last, jax.tree.map(jnp.transpose, each)
 
 
-def episode_metrics(steps: Transition, sums: EpisodeSums) -> dict[str, Array]:
-    """Means over the episodes that ended; NaN if none did. The environment's own count wins.
+def episode_metrics(steps: Mapping[str, Any], sums: EpisodeSums) -> dict[str, Array]:
+    """Means over the episodes that ended, NaN if none did; and over those that go on, so far.
 
-    The running ones are means over the episodes that go on, so far.
+    The environment's own count wins.
     """
-    ended, total, length = steps.recorded or Episodes(_ends(steps), sums.total, sums.length)
-    going = ~(ended | steps.terminated | steps.truncated)[:, -1]
-    return {
-        "charts/running_return": mean_where(total[:, -1], going, jnp),
-        "charts/running_length": mean_where(length[:, -1], going, jnp),
+    ended = _ends(steps)
+    _, total, length = steps["recorded"] or (None, sums.total, sums.length)
+    going = ~(ended | steps["terminated"] | steps["truncated"])[:, -1]
+    idle = {} if steps["idle"] is None else {"charts/idle_steps": steps["idle"].sum()}
+    return idle | {
         "charts/episodic_return": mean_where(total, ended, jnp),
         "charts/episodic_length": mean_where(length, ended, jnp),
         "charts/episodes": ended.sum(),
+        "charts/running_return": mean_where(total[:, -1], going, jnp),
+        "charts/running_length": mean_where(length[:, -1], going, jnp),
     }
 
 
-def info_metrics(steps: Transition, scores: Scores, xp: Any) -> dict[str, Any]:
+def info_metrics(steps: Mapping[str, Any], scores: Scores, xp: Any) -> dict[str, Any]:
     """The means of `info` over the episodes that ended, and the scores that follow from them."""
-    means = {key: mean_where(x, _ends(steps), xp) for key, x in steps.info.items()}
+    ended, names = xp.asarray(_ends(steps)), (name for name in steps if name.startswith(INFO))
+    means = {name.removeprefix(INFO): mean_where(steps[name], ended, xp) for name in names}
     found = scores(means) if means else {}
-    logged = {f"info/{key}": x for key, x in means.items() if key not in found}
+    logged = {INFO + key: x for key, x in means.items() if key not in found}
     return logged | {f"charts/{key}": x for key, x in found.items()}
 
 
-def _ends(steps: Transition) -> Array:
-    ended = steps.recorded.ended if steps.recorded else steps.terminated | steps.truncated
-    return ended if steps.idle is None else ended & ~steps.idle
+def _ends(steps: Mapping[str, Any]) -> Array:
+    recorded, idle = steps["recorded"], steps["idle"]
+    ended = recorded.ended if recorded else steps["terminated"] | steps["truncated"]
+    return ended if idle is None else ended & ~idle
 
 
 def reward_scale(returns: Moments) -> Array:
@@ -81,14 +86,13 @@ def reward_scale(returns: Moments) -> Array:
     return jnp.sqrt(jnp.where(square > 0, square, 1))
 
 
-def next_values(
-    model: Model, variables: PyTree, trajectory: Trajectory, values: Array, cut: Array
-) -> Array:
+def next_values(model: Model, variables: PyTree, trajectory: Trajectory) -> Array:
     """The value of what each step led to, [B, T].
 
-    Mostly that is the next step's. Only where an episode is `cut`, by a truncation or by the
+    Mostly that is the next step's. Only where an episode is cut, by a truncation or by the
     rollout's end, does the network run again: on the next observation, with that episode's memory.
     """
+    cut = trajectory["truncated"].at[:, -1].set(True) & ~trajectory["terminated"]
     batch, steps = cut.shape
     size = chunk_size(model.network.span, 1, batch)
     rows, at = jnp.nonzero(cut, size=batch * steps + size, fill_value=(batch, steps))
@@ -99,4 +103,5 @@ def next_values(
         obs = jax.tree.map(lambda x: x[row, t], trajectory["next_obs"])
         return values.at[row, t].set(model.value(variables, history, obs), mode="drop")
 
-    return jax.lax.fori_loop(0, -(-cut.sum() // size), fill, jnp.roll(values, -1, axis=1))
+    following = jnp.roll(trajectory["value"], -1, axis=1)
+    return jax.lax.fori_loop(0, -(-cut.sum() // size), fill, following)

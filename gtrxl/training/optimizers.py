@@ -1,7 +1,7 @@
 """Optimisers as functions of the learning rate, which the trainer schedules."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import jax
@@ -10,8 +10,7 @@ import optax
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from gtrxl.config.names import find_part, label_of
-from gtrxl.config.schema import Config
+from gtrxl.config.names import label_of
 from gtrxl.errors import UsageError
 from gtrxl.masks import PyTree
 
@@ -39,28 +38,21 @@ def muon(
     return optax.contrib.muon(matrix_share * rate, **options)
 
 
-OPTIMIZERS = {"adam": adam, "adamw": adamw, "muon": muon}
-
-
 class Optimizer:
-    """The one that was `given`, or the config's, for parameters of these `shapes`.
+    """`make(rate, **kwargs)`, or an optimiser that is already made, for parameters of `shapes`.
 
     Attributes:
         follows_rate: whether the scheduled learning rate reaches its updates.
     """
 
-    def __init__(self, config: Config, given: OptimizerLike | None, shapes: PyTree):
-        kind, self._kwargs = config.optimizer.kind, config.optimizer.kwargs
-        self._make = given or find_part("optimizer.kind", kind, OPTIMIZERS)
-        if given is not None and kind != "adam":
-            warnings.warn(f"optimizer= takes the place of optimizer.kind, {kind}", stacklevel=2)
-            self._kwargs = {}
+    def __init__(self, make: OptimizerLike, kwargs: Mapping[str, Any], shapes: PyTree):
+        self._make, self._kwargs = make, kwargs
         if self._kwargs and not callable(self._make):
             raise UsageError("optimizer.kwargs cannot apply to an optimiser that is already made")
         # Adam treats each number alone, and on one vector it compiles and runs much faster.
         kinds = {x.dtype.name for x in jax.tree.leaves(shapes)}
         self._joins, self._shapes = self._make is adam and kinds == {"float32"}, shapes
-        name = kind if given is None else label_of(given)
+        name = label_of(make)
         usual = self._make is adam and not self._kwargs
         self.follows_rate = usual or self._try(name, shapes)
         if callable(self._make) and not self.follows_rate:

@@ -1,10 +1,8 @@
 """A run's real-valued settings, as arrays: runs that differ only in them share compiled code."""
 
 import dataclasses
-import re
 import warnings
 from collections.abc import Mapping
-from operator import attrgetter
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -12,36 +10,35 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gtrxl.algorithms import PPO, VMPO, Algorithm
-from gtrxl.algorithms.protocol import is_static
-from gtrxl.config.learning import TRAINER_KEYS, PPOConfig, Schedule, VMPOConfig
-from gtrxl.config.names import find_part
-from gtrxl.config.parts import make_part
+from gtrxl.algorithms import Update
+from gtrxl.config.learning import ALGORITHM_KEYS, TRAINER_KEYS, PPOConfig, Schedule
+from gtrxl.config.parts import find_part, make_part
 from gtrxl.config.schema import Config
 from gtrxl.envs import Spec
 from gtrxl.errors import UsageError
 
-ALGORITHMS = {"ppo": PPO, "vmpo": VMPO}
-AlgorithmLike = Algorithm | type[Algorithm]
+AlgorithmLike = Update | type[Update]
+_REAL = (float, float | None, Any, "float", "float | None")  # types of field that take a schedule
 
 
 class Settings(NamedTuple):
     """Any number in it may be a `Schedule`."""
 
-    algorithm: Algorithm
+    algorithm: Mapping[str, Any]  # its fields that hold a float
+    aux_weights: Mapping[str, Any]
     learning_rate: Any
     gamma: Any
     max_grad_norm: Any
-    aux_weights: Mapping[str, Any]
     num_updates: Any
 
     @classmethod
-    def of(cls, config: Config, algorithm: Algorithm, aux_weights: Mapping[str, Schedule]) -> Self:
-        ppo, rate = config.ppo, config.ppo.schedules()["learning_rate"]
-        settings = cls(
-            algorithm, rate, ppo.gamma, ppo.max_grad_norm, aux_weights, config.num_updates
-        )
-        return jax.tree.map(lambda x: np.float32(x) if isinstance(x, int | float) else x, settings)
+    def of(
+        cls, ppo: PPOConfig, algorithm: Update, aux_weights: Mapping[str, Any], num_updates: int
+    ) -> Self:
+        own = {name: x for name, x in vars(algorithm).items() if isinstance(x, float | Schedule)}
+        rate = ppo.schedules()["learning_rate"]
+        settings = cls(own, aux_weights, rate, ppo.gamma, ppo.max_grad_norm, num_updates)
+        return jax.tree.map(np.float32, settings)
 
     def at(self, update: Array | int) -> Self:
         """With each schedule's value in the update that follows `update` finished ones."""
@@ -54,47 +51,33 @@ class Settings(NamedTuple):
 
         return jax.tree.map(value, self, is_leaf=lambda x: isinstance(x, Schedule))
 
-    def logged(self, now: Self) -> dict[str, Array]:
+    def logged(self, now: Self, with_rate: bool) -> dict[str, Array]:
         """The values that the schedules have `now`."""
-        fields = (name for name, x in vars(self.algorithm).items() if isinstance(x, Schedule))
+        scheduled = (name for name, x in self.algorithm.items() if isinstance(x, Schedule))
         return (
-            {name: getattr(now.algorithm, name) for name in fields}
-            | {f"aux_{name}_weight": weight for name, weight in now.aux_weights.items()}
-            | {"learning_rate": now.learning_rate}
+            {f"charts/{name}": now.algorithm[name] for name in scheduled}
+            | {f"charts/aux_{name}_weight": weight for name, weight in now.aux_weights.items()}
+            | ({"charts/learning_rate": now.learning_rate} if with_rate else {})
         )
 
 
-def make_algorithm(config: Config, spec: Spec, given: AlgorithmLike | None) -> Algorithm:
+def build_algorithm(config: Config, spec: Spec, passed: AlgorithmLike | None) -> Update:
     """A class gets the keys of `ppo` and `vmpo` that are fields of it, and `algorithm_kwargs`."""
-    kind = given or find_part("algorithm", config.algorithm, ALGORITHMS)
-    kwargs = config.algorithm_kwargs
-    if given is not None and config.algorithm != "ppo":
-        warnings.warn(f"algorithm= takes the place of {config.algorithm}", stacklevel=2)
-        kwargs = {}
-    keys = [f"ppo.{key}" for key in PPOConfig.model_fields if key not in TRAINER_KEYS]
-    keys += [f"vmpo.{key}" for key in VMPOConfig.model_fields]
-    if isinstance(kind, Algorithm):
+    kind, kwargs = passed or find_part("algorithm", config.algorithm), config.algorithm_kwargs
+    if isinstance(kind, Update):
         if kwargs:
             raise UsageError("algorithm_kwargs cannot apply to an algorithm that is already made")
-        if unread := [key for key in keys if attrgetter(key)(config) != attrgetter(key)(Config())]:
-            warnings.warn(
-                f"an algorithm that is already made ignores {', '.join(unread)}", stacklevel=2
-            )
+        if unread := [key for key in config.changed() if key in {*ALGORITHM_KEYS} & config.given]:
+            message = f"an algorithm that is already made ignores {', '.join(unread)}"
+            warnings.warn(message, stacklevel=2)
         return kind
-    if not (isinstance(base := getattr(kind, "func", kind), type) and issubclass(base, Algorithm)):
-        raise UsageError(f"the algorithm is {kind!r:.80}, not a gtrxl.algorithms.Algorithm")
-    types = {f.name: str(f.type) for f in dataclasses.fields(base) if not is_static(f)}
-    numbers = {name for name in types if not re.search("tuple|list|Sequence|Array", types[name])}
-    schedules = {
-        name: Schedule(*value)
-        for name, value in kwargs.items()
-        if name in numbers and isinstance(value, list) and len(value) == 2
-    }
-    context = {key: getattr(config.ppo, key) for key in TRAINER_KEYS} | {
-        key: schedule
-        for key, schedule in config.ppo.schedules().items()
-        if key in types and (schedule or "None" in types[key])
-    }
-    return make_part(
-        kind, "algorithm_kwargs", config, keys, kwargs | schedules, spec=spec, **context
-    )
+    if not (isinstance(base := getattr(kind, "func", kind), type) and issubclass(base, Update)):
+        raise UsageError(
+            f"the algorithm is {kind!r:.80}, not a gtrxl.algorithms.Algorithm or Update"
+        )
+    real = {field.name for field in dataclasses.fields(base) if field.type in _REAL}
+    pairs = (name for name, x in kwargs.items() if isinstance(x, list) and len(x) == 2)
+    own = {**kwargs, **{name: Schedule.of(kwargs[name]) for name in pairs if name in real}}
+    context = {key: getattr(config.ppo, key) for key in TRAINER_KEYS}
+    context |= {key: x for key, x in config.ppo.schedules().items() if key in real}
+    return make_part(kind, "algorithm_kwargs", config, ALGORITHM_KEYS, own, spec=spec, **context)

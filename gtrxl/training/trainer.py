@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,27 +11,32 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gtrxl.agents import rollout
 from gtrxl.agents.agent import Agent
 from gtrxl.agents.build import NetworkLike, build_model
-from gtrxl.agents.rollout import Actor, Rollout, collect, without_info
+from gtrxl.agents.model import Carry
+from gtrxl.algorithms import Learner
 from gtrxl.compiled import SharedJit, is_debugging, is_traced
+from gtrxl.config.learning import AuxConfig, Schedule
 from gtrxl.config.names import label_of
+from gtrxl.config.parts import find_part, replaced_by
 from gtrxl.config.schema import Config
+from gtrxl.data import Trajectory
+from gtrxl.data.views import INFO
 from gtrxl.envs.factory import EnvLike
 from gtrxl.envs.vector import VectorEnv
 from gtrxl.errors import UsageError
 from gtrxl.nn.norms import Moments
-from gtrxl.storage.source import with_source
+from gtrxl.storage.source import read_source, with_source
 from gtrxl.training import budget
-from gtrxl.training.aux_losses import AuxLosses, by_key
+from gtrxl.training.aux_losses import AuxLosses, build_losses, by_key
 from gtrxl.training.devices import ROWS, WHOLE, Devices, all_rows, own_rows
 from gtrxl.training.environments import open_both
 from gtrxl.training.experience import EpisodeSums, info_metrics
-from gtrxl.training.health import blank_health
-from gtrxl.training.learner import Learner, State, trained
+from gtrxl.training.health import Health
+from gtrxl.training.learning import Learning, Metrics, State, trained
 from gtrxl.training.optimizers import Optimizer, OptimizerLike
-from gtrxl.training.seeds import seed_words
-from gtrxl.training.settings import AlgorithmLike, Settings, make_algorithm
+from gtrxl.training.settings import AlgorithmLike, Settings, build_algorithm
 from gtrxl.training.transfer import Frozen, inherited, overlaid
 
 BLANK_RETURNS: Any = Moments(*np.array([0, 1, 0], np.float32))
@@ -42,6 +48,8 @@ class Trainer:
 
     On a JAX environment `init` and `step` are pure, so `jit`, `scan` and `vmap` apply. Gymnasium's
     environments keep their own state: step only the latest state, and `close` when done.
+
+    The config is read here, where the parts are built, and each part gets its own values.
 
     Args:
         env, network, optimizer, algorithm, aux: as for `train`.
@@ -60,52 +68,76 @@ class Trainer:
         config = config if isinstance(config, Config) else Config.from_dict(config)
         if isinstance(env, str):
             config, env = config.updated({"env.id": env}), None
-        config = with_source(config, own_network=network is not None)
-        given = {"env": env, "network": network, "optimizer": optimizer, "algorithm": algorithm}
-        self.own_parts: dict[str, str | None] = {
-            name: label_of(part) for name, part in (given | by_key(aux)).items() if part is not None
-        }
-        self.config, self.devices = config, Devices(config)
-        share = config.rollout.num_envs // jax.process_count()
-        self.factory, self.eval_factory = open_both(config, env, share)
+        parts = {"env": env, "network": network, "optimizer": optimizer, "algorithm": algorithm}
+        passed = {name: x for name, x in (parts | by_key(aux)).items() if x is not None}
+        self.own_parts: dict[str, str | None] = {name: label_of(x) for name, x in passed.items()}
+        config = with_source(replaced_by(config, passed), own_network=network is not None)
+        self.config, ppo, shape = config, config.ppo, config.rollout
+
+        seq_len = min(shape.seq_len, shape.num_steps)
+        sequences = shape.num_envs * -(-shape.num_steps // seq_len) / ppo.num_minibatches
+        self.devices = Devices(config.num_devices, shape.num_envs, sequences, seq_len)
+        self.factory, self.eval_factory = open_both(config, env)
         self.spec, self.pure = self.factory.spec, self.factory.jax_env is not None
-        self._rows = slice(None) if self.pure else own_rows(config.rollout.num_envs)
+        self._rows = slice(None) if self.pure else own_rows(shape.num_envs)
 
         self.model = model = build_model(config, self.spec, network)
         if config.check_memory:
-            budget.check_shapes(config, model)
-        losses, frozen = AuxLosses(config, model, aux or {}), Frozen(config, model.shapes)
+            budget.check_shapes(model, shape.num_envs, shape.num_steps)
+        losses = AuxLosses(build_losses(config, self.spec, by_key(aux)), model)
         aux_shapes = jax.eval_shape(losses.init, np.zeros(2, np.uint32))
         self.shapes = {"variables": model.shapes, "aux": aux_shapes, "returns": BLANK_RETURNS}
-        self.optimizer = Optimizer(config, optimizer, trained(model.shapes, aux_shapes, frozen))
-        self._settings = Settings.of(
-            config, make_algorithm(config, self.spec, algorithm), losses.weights
+        frozen = Frozen(config.freeze, model.shapes)
+        self.optimizer = Optimizer(
+            optimizer or find_part("optimizer.kind", config.optimizer.kind),
+            config.optimizer.kwargs,
+            trained(model.shapes, aux_shapes, frozen),
         )
-        self._learner = Learner(
-            config, model, losses, frozen, self.optimizer, self.devices, self.factory.scores
+        self._learning = Learning(
+            model=model,
+            algorithm=build_algorithm(config, self.spec, algorithm),
+            aux=losses,
+            frozen=frozen,
+            optimizer=self.optimizer,
+            learner=partial(
+                Learner,
+                seq_len=seq_len,
+                layout=shape.layout,
+                update_epochs=ppo.update_epochs,
+                num_minibatches=ppo.num_minibatches,
+                chunk_size=budget.chunk_size(
+                    model.network.span, seq_len, sequences, self.devices.count
+                ),
+                axis=self.devices.axis,
+            ),
+            scores=self.factory.scores,
+            normalize_reward=ppo.normalize_reward,
+            bootstrap_truncated=config.env.bootstrap_truncated,
+            batch_size=config.batch_size * (1 if config.total_timesteps < 2**31 else 1.0),
         )
-        learn = self.devices.spread(self._learner.learn, WHOLE, WHOLE)
-        self._learn, self._noticed = self.compile(learn), set[str]()
+        sections = {name: config.aux.get(name, AuxConfig()) for name in losses.modules}
+        weights = {name: Schedule.of(section.weight) for name, section in sections.items()}
+        self._settings = Settings.of(ppo, self._learning.algorithm, weights, config.num_updates)
+        self._learn = self.compile(self.devices.spread(self._learning.learn, WHOLE, WHOLE))
+        self._noticed = set[str]()
 
     def init(self, key: Array) -> State:
         """The state before the first update. `train` begins from `jax.random.key(config.seed)`."""
-        first = SharedJit(partial(seed_words, count=2))(key)
-        variables, aux = self.model.init(first), self._learner.aux.init(first)
+        weights_key, key = jax.random.key_data(jax.random.split(key))
+        variables, aux = self.model.init(weights_key), self._learning.aux.init(weights_key)
         weights = {"variables": variables, "aux": aux, "returns": BLANK_RETURNS}
         return self.start(key, overlaid(weights, self.inherited))
 
-    def step(self, state: State) -> tuple[State, dict[str, Array]]:
+    def step(self, state: State) -> tuple[State, Metrics]:
         """One update: collect a rollout and learn from it. The metrics have the logged keys.
 
         It does not raise if the update fails, as compiled code cannot: `check` and `agent` do.
         """
-        actor, rollout = self.collect(state)
-        info = {}
+        actor, trajectory = self.collect(state)
+        info: Metrics = {}
         if not self.pure:
-            info = info_metrics(rollout.steps.transition, self.factory.scores, np)
-            rollout = Rollout(rollout.history, without_info(rollout.steps))
-            rollout = self.devices.place(all_rows(rollout), WHOLE)
-        state, metrics = self.learn(state, rollout)
+            trajectory, info = self._for_devices(trajectory)
+        state, metrics = self._learn(state._replace(actor=None), trajectory)
         return state._replace(actor=actor), metrics | info
 
     def agent(self, state: State) -> Agent:
@@ -123,12 +155,17 @@ class Trainer:
             )
         health = jax.device_get(state.health)
         health.require()
-        notices = health.notices(self.config)
+        exact = self.config.core.dtype == "float32"
+        limit = 0.1 if not exact else 1e-4 if jax.default_backend() == "cpu" else 1e-2
+        if health.replay_error > limit:
+            self._notice(
+                "replay",
+                f"losses/replay_error is {health.replay_error:.2g} in update {health.update}, "
+                f"above {limit:g}: the learner does not reproduce the actor. Do the core's step "
+                "and __call__ agree? gtrxl.testing.check_core tells.",
+            )
         if health.update > self.config.num_updates and self.config.ppo.anneal_lr:
-            notices["schedule"] = "the run is past total_timesteps, where its learning rate is 0"
-        for topic in notices.keys() - self._noticed:
-            self._noticed.add(topic)
-            warnings.warn(notices[topic], stacklevel=2)
+            self._notice("rate", "the run is past total_timesteps, where its learning rate is 0")
 
     def close(self) -> None:
         """Close gymnasium's environments."""
@@ -142,7 +179,10 @@ class Trainer:
     @cached_property
     def inherited(self) -> dict[str, np.ndarray]:
         """Read only for a new run, so that one that resumes does not need `init_from`."""
-        return inherited(self.config, self.shapes, self._learner.frozen)
+        if (source := self.config.init_from) is None:
+            return {}
+        arrays = read_source(self.config)[1].arrays
+        return inherited(source, arrays, self.shapes, self._learning.frozen)
 
     def compile(self, function: Callable[..., Any]) -> SharedJit:
         return SharedJit(function, budget.check_program if self.config.check_memory else None)
@@ -154,49 +194,53 @@ class Trainer:
             state = jax.eval_shape(self.start, key, self.shapes)
             actor = described(state.actor, ROWS)
             state = described(state._replace(actor=None), WHOLE)
-            _, rollout = self._collect.prepare(state.learner.variables, actor)
-            self._learn.prepare(state, described(rollout, ROWS))
+            _, trajectory = self._collect.prepare(state.learner.variables, actor)
+            self._learn.prepare(state, described(trajectory, ROWS))
 
     def start(self, key: Array, weights: dict[str, Any]) -> State:
         """A state with these `weights`, which are like `shapes`, and new episodes."""
         if not self.pure and is_traced(key):
             raise UsageError(_IMPURE)
-        count, learner = self.config.rollout.num_envs, self._learner
-        keys, seeds = SharedJit(partial(_keys_and_seeds, count=count))(key)
-        if self.pure:
-            env_state, observation = SharedJit(self._env.reset)(seeds)
-        else:
-            env_state, observation = self._env.reset(seeds := np.asarray(seeds)[self._rows])
+        state, seeds = self._start(key, weights, self._settings)
+        reset: Any = SharedJit(self._env.reset) if self.pure else self._env.reset
+        env_state, observation = reset(seeds if self.pure else np.asarray(seeds))
+        return self.place(state._replace(actor=rollout.Actor(env_state, observation, state.actor)))
 
-        def rest(weights: dict[str, Any], settings: Settings, keys: Array) -> State:
-            history = self.model.blank_history(weights["variables"], len(seeds), learner.aux.views)
-            return State(
-                learner.init(weights, settings, keys[1]),
-                (history, keys[2:][self._rows]),
-                EpisodeSums.blank(count),
-                settings,
-                blank_health(self.model, observation),
-                jnp.int32(0),
-            )
-
-        state = SharedJit(rest)(weights, self._settings, keys)
-        return self.place(state._replace(actor=Actor(env_state, observation, *state.actor)))
-
-    def collect(self, state: State) -> tuple[Actor, Rollout]:
+    def collect(self, state: State) -> tuple[rollout.Actor, Trajectory]:
         if self.pure:
             return self._collect(state.learner.variables, state.actor)
         if is_traced(state):
             raise UsageError(_IMPURE)
-        variables = self.devices.local(state.learner.variables)
-        return collect(self.model, variables, state.actor, self._env, self.config.rollout.num_steps)
-
-    def learn(self, state: State, rollout: Rollout) -> tuple[State, dict[str, Array]]:
-        return self._learn(state._replace(actor=None), rollout)
+        variables, steps = (
+            self.devices.local(state.learner.variables),
+            self.config.rollout.num_steps,
+        )
+        return rollout.collect(self.model, variables, state.actor, self._env, steps)
 
     def place(self, state: State) -> State:
         """Put a state on the devices."""
         actor = self.devices.place(state.actor, ROWS) if self.pure else state.actor
         return self.devices.place(state._replace(actor=None), WHOLE)._replace(actor=actor)
+
+    @cached_property
+    def _start(self) -> SharedJit:
+        learning, shape = (
+            self._learning,
+            (self.config.rollout.num_envs, self.config.rollout.num_steps),
+        )
+
+        def start(key: Array, weights: dict[str, Any], settings: Settings) -> tuple[State, Array]:
+            """With a carry for an actor; and the seed of each of this host's rows."""
+            keys = jax.random.key_data(jax.random.split(key, 1 + 2 * shape[0]))
+            acting, seeds = (keys[first::2][self._rows] for first in (1, 2))
+            learner = learning.init(weights, settings, keys[0], shape)
+            carry = Carry(self.model.blank_history(len(seeds), learning.views), None, acting)
+            blank, zero = self.model.blank_trajectory({}, 1, 1), jnp.int32(0)
+            health = Health.of(zero, rollout.faults(self.spec, blank), blank, learner, {})
+            health, episodes = jax.tree.map(jnp.zeros_like, health), EpisodeSums.blank(shape[0])
+            return State(learner, carry, episodes, settings, health, zero), seeds[:, 0]
+
+        return SharedJit(start)
 
     @cached_property
     def _env(self) -> VectorEnv:
@@ -206,11 +250,25 @@ class Trainer:
     @cached_property
     def _collect(self) -> SharedJit:
         steps = self.config.rollout.num_steps
-        function = partial(collect, self.model, env=self._env, num_steps=steps)
+        function = partial(rollout.collect, self.model, env=self._env, num_steps=steps)
         return self.compile(self.devices.spread(function, (WHOLE, ROWS), ROWS))
 
+    def _for_devices(self, trajectory: Trajectory) -> tuple[Trajectory, dict[str, Any]]:
+        """A gymnasium rollout with every host's rows, and the metrics of its `info`.
 
-def _keys_and_seeds(key: Array, count: int) -> tuple[Array, Array]:
-    """Keys for the weights, the learner and each of `count` rows; and a seed for each row."""
-    words = seed_words(key, 4 + 3 * count)
-    return words[:-count].reshape(-1, 2), words[-count:]
+        The keys of `info` may vary, so only those that a view reads go on to be compiled.
+        """
+        columns = dict(trajectory.columns)
+        metrics = info_metrics(columns, self.factory.scores, np)
+        info, unknown = rollout.split_info(columns), np.full(trajectory.position.shape, np.nan, "f")
+        for name in {view.column for view in self._learning.views.values()}:
+            if name.startswith(INFO):
+                columns[name] = info.get(name, unknown)
+                if name not in info:
+                    self._notice(name, f"a view reads {name}, but a whole rollout had none")
+        return self.devices.place(all_rows(replace(trajectory, columns=columns)), WHOLE), metrics
+
+    def _notice(self, topic: str, message: str) -> None:
+        if topic not in self._noticed:
+            self._noticed.add(topic)
+            warnings.warn(message, stacklevel=3)

@@ -1,29 +1,25 @@
 """Start from another run's weights, and hold some of them still."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from gtrxl.config.schema import Config
 from gtrxl.errors import UsageError
 from gtrxl.masks import PyTree
 from gtrxl.storage.arrays import name_of_path
-from gtrxl.storage.source import read_source
 
 
 class Frozen:
     """The parts that `freeze` names, among variables of these `shapes`."""
 
-    def __init__(self, config: Config, shapes: PyTree):
-        self.parts = [
-            tuple(name.strip("/ ").replace(".", "/").split("/")) for name in config.freeze
-        ]
+    def __init__(self, names: Sequence[str], shapes: PyTree):
+        self.parts = [tuple(name.strip("/ ").replace(".", "/").split("/")) for name in names]
         paths = [path[1:] for path in flatten_dict(shapes)]
-        for name, part in zip(config.freeze, self.parts, strict=True):
+        for name, part in zip(names, self.parts, strict=True):
             if not any(path[: len(part)] == part for path in paths):
                 near = {"/".join(path[: len(part)]) for path in paths if path[0] == part[0]}
                 known = ", ".join(sorted(near or {path[0] for path in paths}))
@@ -50,19 +46,16 @@ class Frozen:
 
 
 def inherited(
-    config: Config, shapes: Mapping[str, PyTree], frozen: Frozen
+    source: str, arrays: Mapping[str, np.ndarray], shapes: Mapping[str, PyTree], frozen: Frozen
 ) -> dict[str, np.ndarray]:
-    """The arrays of `init_from` that fit `shapes`, by their names within the learner's state.
+    """The `arrays` of the run `source` that fit `shapes`, by their names in `TrainState`.
 
     A layer is taken whole or not at all.
     """
-    if config.init_from is None:
-        return {}
-    _, checkpoint = read_source(config)
     ours = {name_of_path(path): x.shape for path, x in jax.tree.leaves_with_path(shapes)}
     theirs = {
         name.removeprefix("learner/"): x
-        for name, x in checkpoint.arrays.items()
+        for name, x in arrays.items()
         if name.startswith(tuple(f"learner/{part}/" for part in shapes))
     }
     sizes = {name: x.shape for name, x in theirs.items()}
@@ -75,16 +68,16 @@ def inherited(
     taken = {n: x for n, x in theirs.items() if n not in misfits and _layer(n) not in fresh}
     listing = "".join(f"\n  {line}" for line in misfits.values())
     if not any(name.startswith("variables/params/") for name in taken):
-        raise UsageError(f"none of the weights of init_from, {config.init_from}, fit:{listing}")
+        raise UsageError(f"none of the weights of init_from, {source}, fit:{listing}")
     left = (name for name in ours if name.startswith("variables/") and name not in taken)
     if lost := [name for name in left if frozen.holds(_short(name).split("/"))]:
         raise UsageError(
             f"freeze would hold {_short(min(lost))} at random, since init_from, "
-            f"{config.init_from}, has none that fits:{listing}"
+            f"{source}, has none that fits:{listing}"
         )
     if any(name.startswith("variables/") for name in misfits):
         warnings.warn(
-            f"these weights of init_from, {config.init_from}, do not fit, so their layers start "
+            f"these weights of init_from, {source}, do not fit, so their layers start "
             f"afresh:{listing}",
             stacklevel=2,
         )

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete, MultiDiscrete, Tuple
 
-from gtrxl.agents.shortcut import tally
+from gtrxl.agents.shortcut import count_options
 from gtrxl.data import Window
 from gtrxl.envs import Spec
 from gtrxl.nn import Categorical
@@ -41,7 +41,7 @@ def test_a_forbidden_option_forbids_every_combination_with_it():
     ],
 )
 @pytest.mark.parametrize("rows", [1, 2])
-def test_the_tally_of_a_window(policy, counts, sums, rows):
+def test_the_counts_of_a_window(policy, counts, sums, rows):
     space = Tuple([MultiDiscrete([2, 3], start=[5, 0]), Box(0, 1, (1,))])
     spec = Spec.of(Sampled(Discrete(2), space), {}, None)
     real = jnp.array([[[False, True, True, True]]])
@@ -49,7 +49,7 @@ def test_the_tally_of_a_window(policy, counts, sums, rows):
     rewards = Window(jnp.array([[[0.0, 20, -40, -10]]]), real)
     policy = jax.tree.map(lambda x: x[None, None], policy)
     given = jax.tree.map(lambda x: x.repeat(rows, 0), (policy, Window(taken, real), rewards))
-    n, paid = tally(spec, *given)
+    n, paid = count_options(spec, *given)
     assert_close((n[-1, 0], paid[-1, 0]), (np.array(counts), np.array(sums)))
 
 

@@ -1,5 +1,6 @@
 """Minibatch descent and V-MPO, on tables with a parameter for each step."""
 
+from collections import namedtuple
 from dataclasses import replace
 
 import jax
@@ -11,21 +12,24 @@ from gymnasium.spaces import Box, Discrete, Tuple
 from jax.sharding import Mesh, PartitionSpec
 
 import gtrxl
-from gtrxl.algorithms import Algorithm, Experience
-from gtrxl.algorithms.descent import Descent
+from gtrxl.agents.network import Output
+from gtrxl.algorithms import Algorithm, Experience, Learner
 from gtrxl.algorithms.vmpo import better_half, split_kl, temperature_loss
-from gtrxl.data import Trajectory, plan_sequences
+from gtrxl.data import Trajectory
 from gtrxl.envs import Spec
 from gtrxl.nn import Action, Categorical, Gaussian, Joint
-from gtrxl.training.settings import Settings, make_algorithm
+from gtrxl.ppo import ppo_loss
+from gtrxl.training.settings import Settings, build_algorithm
 from tests.helpers import Sampled, assert_close
 
+Done = namedtuple("Done", "params steps state terms")
 SPEC = Spec.of(Sampled(Discrete(2), Tuple([Discrete(2), Box(-1, 1, (1,))])), {}, None)
 
 
 def made(settings):
     config = gtrxl.Config.from_dict(settings)
-    algorithm = Settings.of(config, make_algorithm(config, SPEC, None), {}).at(0).algorithm
+    algorithm = build_algorithm(config, SPEC, None)
+    algorithm = replace(algorithm, **Settings.of(config.ppo, algorithm, {}, 1).at(0).algorithm)
     return replace(algorithm, state=jax.tree.map(jnp.asarray, algorithm.initial_state()))
 
 
@@ -47,30 +51,34 @@ def experience_of(reward, terminated=False):
 def descend(algorithm, experience, layout="packed", epochs=1, parts=1, chunk=4, devices=1):
     """Plain SGD at rate 1, from a table of zeros."""
     shape = experience.reward.shape
-    starts = np.random.default_rng(0).random(shape) < 0.3
-    steps = Trajectory.from_steps({"id": jnp.arange(np.prod(shape)).reshape(shape)}, starts)
-    descent = Descent(
-        forward=lambda table, batch: (*outputs(table[batch.inputs["id"].values]), {}),
-        trajectory=replace(steps, columns=steps.columns | {"mask": None}),
-        views={"id": gtrxl.data.View("id")},
-        experience=experience,
-        aux_weights={},
+    columns = experience._asdict() | {"id": jnp.arange(np.prod(shape)).reshape(shape)}
+    columns |= {"sample": experience.action, "scaled_reward": experience.reward}
+    columns |= {"mask": None, "real": jnp.ones(shape, bool)}
+    steps = Trajectory.from_steps(columns, np.random.default_rng(0).random(shape) < 0.3)
+    learner = Learner(
+        params=jnp.zeros((np.prod(shape), 5)),
+        opt_state=optax.sgd(1.0).init(0),
         optimizer=optax.sgd(1.0),
-        max_grad_norm=None,
+        forward=lambda table, batch: Output(*outputs(table[batch.inputs["id"].values])),
+        auxiliary=lambda *_: (0, {}),
+        aux_names=(),
+        views={"id": gtrxl.data.View("id")},
+        seq_len=4,
+        layout=layout,
         update_epochs=epochs,
         num_minibatches=parts,
         chunk_size=chunk,
         axis="data" if devices > 1 else None,
     )
-    plan = plan_sequences(steps, seq_len=4, layout=layout)
 
-    def run(table):
-        return descent(algorithm, table, optax.sgd(1.0).init(0), plan, jax.random.PRNGKey(0))
+    def run(learner):
+        after, learner, terms = algorithm.update(learner, steps, jax.random.PRNGKey(0))
+        return Done(learner.params, learner.steps, after.state, terms)
 
     if devices > 1:
         mesh, whole = Mesh(np.array(jax.devices()), ("data",)), PartitionSpec()
         run = jax.shard_map(run, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
-    return jax.jit(run)(jnp.zeros((np.prod(shape), 5))), int(plan.count)
+    return jax.jit(run)(learner), int(learner.plan(steps).count)
 
 
 @pytest.mark.parametrize(
@@ -83,6 +91,21 @@ def test_each_step_is_learned_from_once_per_epoch_with_equal_weight(layout, mini
     parts = min(minibatches, count)
     assert done.steps == 2 * parts
     assert_close(done.params[:, 4], np.full(33, 1 - (1 - parts / 33) ** 2), 1e-6)
+
+
+def test_ppo_trains_on_the_loss_that_ppo_loss_gives():
+    coefficients = {"clip_coef": 0.1, "vf_coef": 0.7, "ent_coef": 0.3, "kl_coef": 2.0}
+    algorithm = made({"ppo": coefficients | {"barrier_coef": 0.2}})
+    experience = experience_of(np.random.default_rng(0).normal(size=(2, 4)))
+    experience = experience._replace(policy=outputs(jnp.full((2, 4, 5), 0.05))[0])
+    targets, valid = algorithm.prepare(experience), jnp.ones((2, 4), bool)
+
+    def loss(table):
+        learned = outputs(table.reshape(2, 4, 5))
+        return ppo_loss(*learned, targets, valid, barrier_coef=0.2, **coefficients)[0]
+
+    expected = -jax.jit(jax.grad(loss))(jnp.zeros((8, 5)))
+    assert_close(descend(algorithm, experience)[0].params, expected, 1e-6)
 
 
 def test_the_temperature_loss_by_hand():
@@ -116,7 +139,7 @@ def test_one_step_of_vmpo_by_hand():
     assert_close(done.terms["value_loss"], (returns**2).mean() / 2, 1e-6)
     # Even weights and no KL are within every bound, so each multiplier takes Adam's step down.
     for name in ("eta", "alpha", "alpha_mean", "alpha_std"):
-        assert_close(done.algorithm.state[name], np.exp(-0.1), 1e-4)
+        assert_close(done.state[name], np.exp(-0.1), 1e-4)
 
 
 def test_vmpos_weights_are_a_softmax_and_its_multipliers_rise_past_their_bounds():

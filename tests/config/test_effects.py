@@ -38,7 +38,7 @@ NUMBER_KEYS = {
     | {"clip_coef": 1e-3, "ent_coef": 1, "vf_coef": 5, "max_grad_norm": 1e-4}
     | {"target_kl": 1e-12, "kl_coef": 9, "kl_coef_target": 1e-9, "barrier_coef": 9},
 }
-ELSEWHERE = {"checkpoint_every", "num_devices", "check_memory", "tensorboard", "loggers", "network"}
+ELSEWHERE = {"checkpoint_every", "num_devices", "check_memory", "loggers", "network"}
 ELSEWHERE |= {"core.kwargs", "encoder.kind", "encoder.kwargs", "algorithm", "algorithm_kwargs"}
 ELSEWHERE |= {"keep_every", "keep_checkpoints", "init_from", "init_checkpoint", "freeze"}
 ELSEWHERE |= {"inputs.normalize_prev_rewards", "actor_critic.skip_around_encoder"}

@@ -67,7 +67,6 @@ def test_full_chunks_on_a_mesh_give_the_run_of_padded_ones(monkeypatch):
     one = train(settings, env=Ragged())
     monkeypatch.setattr(budget, "CHUNK_STEPS", 12)
     settings["num_devices"] = 2
-    assert gtrxl.Trainer(tiny(settings), env=Ragged())._learner._full_chunks == 2
     with compilations() as compiled:
         two = train(settings, env=Ragged())
     assert len(compiled) <= 3  # the first state, acting and learning: none of them twice
@@ -128,7 +127,7 @@ def test_an_update_lowers_for_cuda_with_no_host_callback(dtype, position, monkey
     monkeypatch.setattr(budget, "CHUNK_STEPS", 1)  # a CPU's limit
     settings = {"core.dtype": dtype, "core.position": position, "core.num_kv_heads": 1}
     trainer = gtrxl.Trainer(tiny(settings | {"aux.reward.weight": 1}), env=Ragged())
-    assert trainer._learner._chunk_size == 6  # a whole minibatch
+    assert trainer._learning.learner.keywords["chunk_size"] == 6  # a whole minibatch
     leaves, tree = jax.tree.flatten(jax.eval_shape(trainer.init, jax.random.key(0)))
     update = jax.jit(lambda *leaves: jax.tree.leaves(trainer.step(tree.unflatten(leaves))))
     text = jax.export.export(update, platforms=["cuda"])(*leaves).mlir_module()

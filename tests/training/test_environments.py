@@ -9,7 +9,6 @@ from gymnasium.wrappers import NormalizeReward
 
 import gtrxl
 from gtrxl import UsageError
-from gtrxl.agents.rollout import Rollout, without_info
 from gtrxl.cli import main
 from tests.helpers import Counter, assert_same, tiny, train, untrained
 
@@ -21,22 +20,16 @@ def test_a_step_that_only_resets_is_neither_counted_nor_learned_from():
     settings = {"inputs.normalize_obs": True, "ppo.normalize_reward": True, "aux.reward.weight": 1}
     trainer = gtrxl.Trainer(tiny(PLAIN | settings), env=env)
     state = trainer.init(jax.random.key(0))
-    history, steps = trainer.collect(state)[1]
-    idle = np.asarray(steps.transition.idle)
+    steps = trainer.collect(state)[1]
+    idle, state = np.asarray(steps["idle"]), state._replace(actor=None)
     assert idle.tolist() == [[False, False, False, True] * 3] * 4
-    learned, metrics = trainer.learn(state, Rollout(history, without_info(steps)))
+    learned, metrics = trainer._learn(state, steps)
     names = "episodes", "episodic_return", "episodic_length", "idle_steps"
     assert [metrics[f"charts/{name}"] for name in names] == [12, 6, 3, 12]
 
-    seen, decision, after = without_info(steps)
-    spoiled = steps._make(
-        [
-            seen._replace(obs=np.where(idle[..., None], 9, seen.obs)),
-            decision._replace(value=np.where(idle, 50, decision.value)),
-            after,
-        ]
-    )
-    assert_same(trainer.learn(state, Rollout(history, spoiled))[0].learner, learned.learner)
+    obs, value = np.where(idle[..., None], 9, steps["obs"]), np.where(idle, 50, steps["value"])
+    spoiled = steps.with_columns(obs=obs, value=value)
+    assert_same(trainer._learn(state, spoiled)[0].learner, learned.learner)
     trainer.close()
 
 

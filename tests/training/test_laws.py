@@ -26,6 +26,7 @@ from tests.helpers import (
 VIEWS = {"inputs": {"prev_actions": 2, "prev_rewards": 1, "frame_stack": 3, "clock": True}}
 NORMS = {"inputs.normalize_obs": True, "encoder.norm": "batch"}
 NORMS |= {"actor_critic": {"hidden_dims": [4], "norm": "batch"}}
+READ = ("obs", "episode_start", "action", "reward", "next_obs")
 PADDED = {"rollout.layout": "padded"}
 VARIANTS = {
     "gtrxl": {},
@@ -85,27 +86,28 @@ def test_a_core_whose_paths_disagree_is_reported_once():
 def test_bootstrap_values_are_those_of_acting_on_in_the_same_episode(name):
     trainer, state = trainer_for(VARIANTS[name], Ragged())
     state, _ = trainer.step(state)  # so that the rollout has a past, from older weights
-    _, rollout = trainer.collect(state)
-    model, variables, after = trainer.model, state.learner.variables, rollout.steps.transition
+    _, steps = trainer.collect(state)
+    model, variables = trainer.model, state.learner.variables
 
-    def step(acting, now):
-        observation, decision, transition = now
-        acting, _ = model.act(variables, acting, observation, deterministic=True)
-        columns = acting.history.columns
-        taken = columns | {"action": columns["action"].at[:, -1].set(decision.action)}
-        acting = acting._replace(history=acting.history.replace(columns=taken))
-        ahead = Observation(transition.next_obs, None, transition.reward, np.zeros(4, bool))
-        return acting, model.act(variables, acting, ahead, deterministic=True)[1].value
+    def step(carry, now):
+        seen = Observation(now["obs"], None, now["paid"], now["episode_start"])
+        carry, _ = model.act(variables, carry, seen, deterministic=True)
+        columns = carry.history.columns
+        taken = columns | {"action": columns["action"].at[:, -1].set(now["action"])}
+        carry = carry._replace(history=carry.history.replace(columns=taken))
+        ahead = Observation(now["next_obs"], None, now["reward"], np.zeros(4, bool))
+        return carry, model.act(variables, carry, ahead, deterministic=True)[1]["value"]
 
     @jax.jit
-    def both(rollout):
-        start, steps = model.begin(variables, rollout.history, None), rollout.steps
-        acted = jax.lax.scan(step, start, jax.tree.map(lambda x: x.swapaxes(0, 1), steps))[1].T
-        cut = steps.transition.truncated.at[:, -1].set(True)
-        return acted, next_values(model, variables, rollout.trajectory(), steps.decision.value, cut)
+    def both(steps, actor):
+        start = model.begin(variables, actor.carry.history, None)
+        each = {name: steps[name].swapaxes(0, 1) for name in READ}
+        each["paid"] = jnp.vstack([actor.observation.reward, each["reward"][:-1]])
+        return jax.lax.scan(step, start, each)[1].T, next_values(model, variables, steps)
 
-    going, (expected, values) = ~np.asarray(after.terminated), jax.device_get(both(rollout))
-    assert (after.truncated & going)[:, :-1].sum() > 1
+    going = ~np.asarray(steps["terminated"])
+    expected, values = jax.device_get(both(steps, state.actor))
+    assert (steps["truncated"] & going)[:, :-1].sum() > 1
     assert_close(values[going], expected[going], 1e-5)
 
 
@@ -121,7 +123,7 @@ def test_statistics_move_once_for_each_rollout_and_never_in_evaluation():
     trainer, state = trainer_for(VARIANTS["output gate, alibi, norms"], Ragged())
     seen = []
     for _ in range(2):
-        seen.append(trainer.collect(state)[1].steps.observation.obs)
+        seen.append(trainer.collect(state)[1]["obs"])
         state, _ = trainer.step(state)
     agent = trainer.agent(state)
     stats, obs = agent.variables["batch_stats"], np.concatenate(seen).reshape(-1, 3)
@@ -161,7 +163,7 @@ def test_evaluating_during_a_run_does_not_change_it():
 
 def test_layer_inputs_are_stored_once_for_each_step():
     trainer, state = trainer_for(VARIANTS["trxl, memory beyond the rollout"], Ragged())
-    (records,) = trainer.collect(state)[1].trajectory().columns["record"]
+    (records,) = trainer.collect(state)[1].columns["record"]
     assert records.shape == (4, 15 + 12, 2, 8)
 
 

@@ -12,6 +12,7 @@ import gtrxl
 from gtrxl import UsageError, viz
 from gtrxl.algorithms import PPO, NextObsLoss, RewardLoss
 from gtrxl.cli import main
+from gtrxl.config.parts import find_part
 from gtrxl.data import View, Window
 from gtrxl.envs import Spec
 from gtrxl.nn import GRU, Action, GTrXL, Joint, PolicyHead
@@ -161,7 +162,7 @@ class Broken(nn.Module):
 @pytest.mark.parametrize(
     ("settings", "given", "message"),
     [
-        ({"aux.novelty.weight": 1}, {}, "aux.novelty is not built in"),
+        ({"aux.novelty.weight": 1}, {}, "novelty is not built in: set aux.novelty.kind"),
         ({"aux.reward.kwargs.size": 1}, {}, "RewardLoss with aux.reward.kwargs"),
         ({}, {"aux": {"a": aux_of(View("score"))}}, "aux.a: there is no column 'score'"),
         (
@@ -281,13 +282,14 @@ def test_a_heads_own_distribution_acts():
         return gtrxl.build_network(config, spec).clone(policy=Head(spec.choices))
 
     trainer, state = trainer_for(NONE, Ragged(), network=network)
-    assert (trainer.collect(state)[1].steps.decision.action == 2).all()
+    assert (trainer.collect(state)[1]["action"] == 2).all()
 
 
 def moves(make, **settings):
     """How far a weight goes in two steps, at rates 0.1 and 0.01."""
     params = {"w": jnp.ones((2, 2)), "b": jnp.ones(2)}
-    optimizer = Optimizer(gtrxl.Config.from_dict(settings), make, params)
+    named = gtrxl.Config.from_dict(settings).optimizer
+    optimizer = Optimizer(make or find_part("optimizer.kind", named.kind), named.kwargs, params)
     grads, state, found = {"w": jnp.eye(2), "b": jnp.ones(2)}, optimizer.at(0.1).init(params), []
     for rate in (0.1, 0.01):
         updates, state = optimizer.at(rate).update(grads, state, params)

@@ -14,7 +14,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Te
 
 import gtrxl
 from gtrxl import UsageError
-from gtrxl.agents.inputs import ObsNormalizer, as_image, as_numbers, image_shape
+from gtrxl.agents.inputs import Normalizer, as_image, as_numbers, image_shape
 from gtrxl.data import Window
 from gtrxl.envs import Spec, TimeStep
 from gtrxl.runs.start import validate
@@ -75,7 +75,7 @@ def test_integers_as_symbols(tmp_path):
 
 def test_choices_are_standardised_as_one_hot_vectors():
     env = Sampled(Discrete(3, start=5), Discrete(2))
-    normalizer = ObsNormalizer(Spec.of(env, {}, None))
+    normalizer = Normalizer(Spec.of(env, {}, None), leaves=(0,), rewards=False)
     inputs = {"obs": Window(jnp.array([[[5], [5], [5], [5], [7]]]), jnp.ones((1, 5, 1), bool))}
     variables = normalizer.init(jax.random.key(0), inputs, None, False)
     _, variables = normalizer.apply(variables, inputs, None, True, mutable="batch_stats")
@@ -87,10 +87,7 @@ def test_choices_are_standardised_as_one_hot_vectors():
 def test_the_clock_counts_from_each_episodes_start():
     trainer, state = trainer_for(PLAIN | {"inputs.clock": True}, Ragged())
     rollout = trainer.collect(state)[1]
-    starts, clock = (
-        np.asarray(rollout.steps.observation.episode_start),
-        rollout.trajectory()["position"],
-    )
+    starts, clock = np.asarray(rollout["episode_start"]), rollout["position"]
     assert starts[:, 1:].any()
     assert_same(clock[:, 1:], np.where(starts[:, 1:], 0, clock[:, :-1] + 1))
     inputs = {"obs": Window(jnp.zeros((1, 1, 1, 3)), jnp.ones((1, 1, 1), bool))}

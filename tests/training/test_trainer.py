@@ -12,12 +12,10 @@ import pytest
 import gtrxl
 from gtrxl import Config, UsageError
 from gtrxl.compiled import SharedJit
-from gtrxl.envs.vector import Transition
 from gtrxl.runs.start import validate
 from gtrxl.training import budget
 from gtrxl.training.experience import EpisodeSums
-from gtrxl.training.seeds import seed_words
-from gtrxl.training.settings import Settings, make_algorithm
+from gtrxl.training.settings import Settings, build_algorithm
 from tests.helpers import Constant, Counter, Ragged, assert_close, compilations, tiny, train
 from tests.parts import Aim
 
@@ -49,16 +47,12 @@ def test_a_gymnasium_environment_is_refused_under_jit():
         jax.jit(gtrxl.Trainer(tiny(NONE), env=Counter).init)(jax.random.key(0))
 
 
-@pytest.mark.parametrize("entropy", [(0, 0), (7, 0), (2**32 - 1, 12)])
-def test_a_key_stands_for_numpys_seed_sequence(entropy):
-    words = seed_words(np.array(entropy[::-1], np.uint32), 9)
-    assert words.tolist() == np.random.SeedSequence(entropy).generate_state(9).tolist()
-
-
 def test_the_barrier_is_gone_after_three_quarters_of_the_run():
     config = Config.from_dict({"ppo.barrier_coef": 3, "total_timesteps": 8 * 1024})
-    settings = Settings.of(config, make_algorithm(config, None, None), {})
-    assert_close([settings.at(n).algorithm.barrier_coef for n in (0, 2, 6, 7)], [3, 2, 0, 0], 1e-6)
+    settings = Settings.of(config.ppo, build_algorithm(config, None, None), {}, 8)
+    assert_close(
+        [settings.at(n).algorithm["barrier_coef"] for n in (0, 2, 6, 7)], [3, 2, 0, 0], 1e-6
+    )
 
 
 def test_compiled_code_is_shared_only_between_equal_programs():
@@ -125,7 +119,7 @@ def test_episodes_that_go_on_are_logged_apart():
 
 def test_a_long_episodes_return_is_summed_exactly():
     rewards, no = jnp.full((1, 100_000), 0.1), jnp.zeros((1, 100_000), bool)
-    sums, _ = EpisodeSums.blank(1).through(Transition(None, rewards, no, no, {}), 0.99)
+    sums, _ = EpisodeSums.blank(1).through(rewards, no, 0.99)
     assert abs(sums.total[0] - 10_000) < 0.01
 
 
