@@ -1,4 +1,4 @@
-"""A hash of a part that was passed in code, which is the same in every process that passes it."""
+"""A hash of a user's part, which is the same in every process with the same version of Python."""
 
 import dataclasses
 import dis
@@ -7,7 +7,7 @@ import random
 import re
 import sys
 from collections.abc import Iterator, Mapping, Set
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import islice
 from types import CodeType, FunctionType, ModuleType
@@ -20,6 +20,21 @@ from gtrxl.storage.arrays import to_arrays
 
 _ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_BEFORE_USE: dict[str, str] = {}  # from a part's hash after a run, to its hash before any
+
+
+@contextmanager
+def fingerprints(parts: Mapping[str, Any]) -> Iterator[dict[str, str]]:
+    """The hash of each part. What changes within, such as a counter or a cache, is its state.
+
+    So a part that a run has used keeps its first hash, until something else changes it.
+    """
+    now = {name: fingerprint(part) for name, part in parts.items()}
+    first = {name: _BEFORE_USE.get(found, found) for name, found in now.items()}
+    try:
+        yield first
+    finally:
+        _BEFORE_USE.update({fingerprint(part): first[name] for name, part in parts.items()})
 
 
 def fingerprint(part: Any) -> str:

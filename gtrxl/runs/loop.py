@@ -2,7 +2,7 @@
 
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,8 @@ from gtrxl.agents.player import Player, as_row
 from gtrxl.console import say
 from gtrxl.errors import DivergedError, Interrupted, UsageError
 from gtrxl.runs.checkpoints import as_checkpoint, restore
-from gtrxl.runs.loggers import Logger
+from gtrxl.runs.loggers import Loggers
+from gtrxl.runs.progress import ProgressBar
 from gtrxl.runs.run import Run
 from gtrxl.signals import Stop, deferred_signals
 from gtrxl.storage.files import Claim
@@ -38,13 +39,15 @@ class Loop:
     record: Record  # to go on from
     stretch: Entry  # what the history is to say of it
     run_dir: Path | None
-    claim: Claim | None  # only the first host has one
-    logger: Logger
-    callback: Callback | None
-    progress: bool
+    loggers: Sequence[Any] = ()
+    callback: Callback | None = None
+    progress: bool = False
+    claim: Claim | None = None  # on its folder; only the first host has one
 
     def __post_init__(self) -> None:
-        self.update = self.record.update
+        config, self.update = self.trainer.config, self.record.update
+        given = [*self.loggers, ProgressBar] if self.progress else self.loggers
+        self.logger = Loggers(config, given, self.record.folder, self.update * config.batch_size)
 
     @property
     def done(self) -> bool:

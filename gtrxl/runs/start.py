@@ -1,9 +1,10 @@
 """Start a run, or go on with one."""
 
 import json
+import sysconfig
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,21 +14,22 @@ from gtrxl.config.schema import Config
 from gtrxl.envs import Spec
 from gtrxl.envs.factory import EnvLike
 from gtrxl.errors import UsageError
-from gtrxl.runs.fingerprint import fingerprint
+from gtrxl.runs.fingerprint import fingerprint, fingerprints
 from gtrxl.runs.loggers import Loggers
 from gtrxl.runs.loop import Callback, Loop
-from gtrxl.runs.progress import ProgressBar
+from gtrxl.runs.parts import Parts
 from gtrxl.runs.run import Run, folder_of, record_of, require_parts, trusting
 from gtrxl.storage import folder
 from gtrxl.storage.files import Claim, PathLike, claim
 from gtrxl.storage.folder import Record
 from gtrxl.storage.history import Entry, same_task, stretch
-from gtrxl.training.aux_losses import by_key
 from gtrxl.training.devices import is_first_host
 from gtrxl.training.optimizers import OptimizerLike
 from gtrxl.training.settings import AlgorithmLike
 from gtrxl.training.trainer import Trainer
 from gtrxl.version import __version__
+
+NO_PARTS = Parts()
 
 
 def train(
@@ -60,8 +62,9 @@ def train(
         callback: called with each update's metrics and agent. Returning False stops the run.
         progress: show the parameter counts and a progress bar.
     """
-    parts = {"env": env, "network": network, "optimizer": optimizer, "algorithm": algorithm}
-    with starting(config, run_dir, parts, aux, loggers, callback, progress) as loop:
+    parts = Parts(env, network, optimizer, algorithm, aux)
+    watchers = {"loggers": loggers, "callback": callback, "progress": progress}
+    with starting(config, run_dir, parts, **watchers) as loop:
         return loop.run()
 
 
@@ -91,13 +94,14 @@ def resume(
         allow_import: import a `package.module:Name` that the folder names. That runs its code.
         check_memory, num_devices: replace the config's, for another machine.
     """
-    parts = {"env": env, "network": network, "optimizer": optimizer, "algorithm": algorithm}
+    parts = Parts(env, network, optimizer, algorithm, aux)
+    watchers = {"loggers": loggers, "callback": callback, "progress": progress}
     changes = {
         "total_timesteps": total_timesteps,
         "check_memory": check_memory,
         "num_devices": num_devices,
     }
-    with resuming(run_dir, changes, allow_import, parts, aux, loggers, callback, progress) as loop:
+    with resuming(run_dir, changes, allow_import, parts, **watchers) as loop:
         return loop.run()
 
 
@@ -105,84 +109,87 @@ def resume(
 def starting(
     config: Config | Mapping[str, Any],
     run_dir: PathLike | None,
-    parts: Mapping[str, Any] = {},
-    aux: Mapping[str, Any] | None = None,
-    loggers: Sequence[Any] = (),
-    callback: Callback | None = None,
-    progress: bool = False,
+    parts: Parts = NO_PARTS,
+    **watchers: Any,
 ) -> Iterator[Loop]:
-    """The loop of a new run, which holds its folder."""
+    """The loop of a new run. Its folder is made only once everything else is known to work."""
+    config = config if isinstance(config, Config) else Config.from_dict(config)
     path = None if run_dir is None else Path(run_dir).expanduser()
-    code = _own_code(parts, aux)  # before the parts are used, which may change them
-    with closing(Trainer(config, **parts, aux=aux)) as trainer:
-        record = Record(trainer.config, path and path.absolute())
-        logger = Loggers(record.config, [*loggers, *[ProgressBar] * progress], record.folder, 0)
-        _check_start(trainer)
-        with _claim(path) as claimed:
-            if claimed:
-                folder.require_new(claimed.checked_folder())
-            entry = _stretch(trainer, 0, code)
-            yield Loop(trainer, record, entry, path, claimed, logger, callback, progress)
+    with _loop(Record(config, path and path.absolute()), path, parts, **watchers) as loop:
+        _notice_of_late_checkpoints(loop.trainer.config)
+        with _claim(path) as loop.claim:
+            if loop.claim:
+                folder.require_new(loop.claim.checked_folder())
+            yield loop
 
 
 @contextmanager
 def resuming(
-    run_dir: PathLike,
+    run: PathLike,
     changes: Mapping[str, Any],
     allow_import: bool,
-    parts: Mapping[str, Any] = {},
-    aux: Mapping[str, Any] | None = None,
-    loggers: Sequence[Any] = (),
-    callback: Callback | None = None,
-    progress: bool = False,
+    parts: Parts = NO_PARTS,
+    **watchers: Any,
 ) -> Iterator[Loop]:
     """The loop that goes on from the last checkpoint of a folder, or of a run without one."""
-    path, env, code = folder_of(run_dir), parts.get("env"), _own_code(parts, aux)
-    if path and isinstance(run_dir, Run) and run_dir._record.is_behind:
+    path, env = folder_of(run), parts.env
+    if path and isinstance(run, Run) and run._record.is_behind:
         raise UsageError(
             f"{path} has later checkpoints than this run's. To go on from the last, resume the "
             "folder; to go on from this one, resume run.save(NEW_DIR)"
         )
-    with _claim(path) as claimed:
-        record = record_of(run_dir)
-        before = record.config
-        config = before.updated({key: new for key, new in changes.items() if new is not None})
+    with _claim(path) as claimed, ExitStack() as stack:
+        record = record_of(run)
+        env_kwargs = record.config.env.kwargs
+        record.config = record.config.updated({k: x for k, x in changes.items() if x is not None})
         if last := record.last:
-            require_parts(last.own_parts, {**dict.fromkeys(last.own_parts), **parts, **by_key(aux)})
-            _require_same_steps(config, record)
-            config = _on_env(env, config, last.own_parts, record.update)
-        with trusting(run_dir, config, allow_import, env, parts.get("network")):
-            steps = record.update * config.batch_size
-            logger = Loggers(config, [*loggers, *[ProgressBar] * progress], record.folder, steps)
-            trainer = Trainer(config, **parts, aux=aux)
-        with closing(trainer):
-            record.config, entry = trainer.config, _stretch(trainer, record.update, code)
-            if last:
-                Spec(json.dumps(last.spec)).require(trainer.spec)
-                _notice_of_task(record, entry, before.env.kwargs)
-            yield Loop(trainer, record, entry, path, claimed, logger, callback, progress)
+            require_parts(last.own_parts, dict.fromkeys(last.own_parts) | parts.passed())
+            _require_same_steps(record)
+            record.config = _on_env(env, record, last.own_parts)
+        with trusting(run, record.config, allow_import, env, parts.network):
+            loop = stack.enter_context(_loop(record, path, parts, **watchers))
+        if last:
+            Spec(json.dumps(last.spec)).require(loop.trainer.spec)
+            _notice_of_task(record, loop.stretch, env_kwargs)
+        loop.claim = claimed
+        yield loop
 
 
 def validate(config: Config, env: EnvLike | None = None) -> Trainer:
     """Check a config against its parts, its environment and this machine, without compiling."""
     Loggers(config, (), Path(), 0)
     with closing(Trainer(config, env=env)) as trainer:
-        _check_start(trainer)
+        _notice_of_late_checkpoints(trainer.config)
+        _ = trainer.inherited  # refuses an init_from that does not fit
         return trainer
 
 
-def _own_code(parts: Mapping[str, Any], aux: Mapping[str, Any] | None) -> dict[str, str]:
-    given = {**parts, **by_key(aux)}.items()
-    return {name: fingerprint(x) for name, x in given if not isinstance(x, str | None)}
+@contextmanager
+def _loop(record: Record, path: Path | None, parts: Parts, **watchers: Any) -> Iterator[Loop]:
+    """Build the trainer that goes on from a record, and the history's entry for what it does."""
+    with (
+        fingerprints(parts.with_imports(record.config)) as code,
+        closing(Trainer(record.config, **parts._asdict())) as trainer,
+    ):
+        record.config = trainer.config
+        if record.last is None and trainer.inherited:
+            code["init_from"] = fingerprint(trainer.inherited)
+        for earlier in record.history:  # the source may be gone by now, or have trained on
+            if weights := earlier.get("own_code", {}).get("init_from"):
+                code.setdefault("init_from", weights)
+        entry = stretch(
+            trainer.config,
+            record.update,
+            gtrxl=__version__,
+            python=sysconfig.get_python_version(),
+            own_parts=trainer.own_parts,
+            own_code=code,
+            num_devices=trainer.devices.count,
+        )
+        yield Loop(trainer, record, entry, path, **watchers)
 
 
-def _stretch(trainer: Trainer, update: int, code: dict[str, str]) -> Entry:
-    more = {"own_parts": trainer.own_parts, "own_code": code, "num_devices": trainer.devices.count}
-    return stretch(trainer.config, update, gtrxl=__version__, **more)
-
-
-def _check_start(trainer: Trainer) -> None:
-    config, _ = trainer.config, trainer.inherited
+def _notice_of_late_checkpoints(config: Config) -> None:
     if late := [update for update in config.keep_checkpoints if update > config.num_updates]:
         warnings.warn(
             f"keep_checkpoints has {late}, but counts updates, of which the run has "
@@ -191,7 +198,8 @@ def _check_start(trainer: Trainer) -> None:
         )
 
 
-def _require_same_steps(config: Config, record: Record) -> None:
+def _require_same_steps(record: Record) -> None:
+    config = record.config
     if record.batch_size != config.batch_size:
         raise UsageError(
             f"rollout.num_envs times rollout.num_steps is {config.batch_size:,} in "
@@ -204,18 +212,19 @@ def _require_same_steps(config: Config, record: Record) -> None:
         )
 
 
-def _on_env(env: EnvLike | None, config: Config, own: Mapping[str, Any], update: int) -> Config:
+def _on_env(env: EnvLike | None, record: Record, own_parts: Mapping[str, Any]) -> Config:
     """If `env` has another name than the run's, the config stops naming that one."""
-    before, now = own.get("env", config.env.id), env if isinstance(env, str) else label_of(env)
-    if env is None or before in (None, now, isinstance(env, str) and env.partition(":")[2]):
+    config, is_id = record.config, isinstance(env, str)
+    before, now = own_parts.get("env", config.env.id), env if is_id else label_of(env)
+    if env is None or before in (None, now) or (is_id and before == str(env).partition(":")[2]):
         return config
-    if update >= config.num_updates:  # nothing will run on it, so the folder stays true
-        if isinstance(env, str):
+    if record.update >= config.num_updates:  # nothing will run on it, so the folder stays true
+        if is_id:
             raise UsageError(
                 f"the run on {before} is done: to go on on {now}, raise total_timesteps"
             )
         return config
-    changes: dict[str, Any] = {"env.id": env if isinstance(env, str) else None, "env.kwargs": {}}
+    changes: dict[str, Any] = {"env.id": env if is_id else None, "env.kwargs": {}}
     return config.updated(changes | ({} if config.eval.env.id else {"eval.env.kwargs": {}}))
 
 

@@ -43,9 +43,12 @@ def same_task(one: Entry, other: Entry, evaluation: bool = False) -> bool:
         ours, theirs = one.get(section, {}), other.get(section, {})
         if any(ours[key] != theirs[key] for key in (ours.keys() & theirs) - _NO_PART_OF_A_TASK):
             return False
-    mark = "own_code" if "own_code" in one and "own_code" in other else "own_parts"
-    ours, theirs = (entry.get(mark, {}).get("env", "") for entry in (one, other))
-    return ours == theirs or None in (ours, theirs)
+    if "own_code" in one and "own_code" in other and one.get("python") == other.get("python"):
+        mark, keys = "own_code", ["env", "env.id", *["eval.env.id"] * evaluation]
+    else:  # hashes of bytecode say nothing across versions of Python, so names must do
+        mark, keys = "own_parts", ["env"]
+    ours, theirs = ([entry.get(mark, {}).get(key, "") for key in keys] for entry in (one, other))
+    return ours == theirs or None in ours + theirs  # version 1 recorded no names
 
 
 def on_last_task(

@@ -13,7 +13,7 @@ from gtrxl import UsageError
 from gtrxl.storage import checkpoint, files
 from gtrxl.storage.checkpoint import Checkpoint
 from gtrxl.storage.folder import SCORE, Record, read_record
-from gtrxl.storage.history import on_last_task, stretch
+from gtrxl.storage.history import on_last_task, same_task, stretch
 from gtrxl.storage.writer import Writer, write_copy
 from tests.helpers import tiny
 
@@ -85,6 +85,15 @@ def test_an_older_history_tells_tasks_apart_by_their_names(tmp_path):
     (path / "history.jsonl").write_text("".join(f"{json.dumps(x)}\n" for x in entries))
     with pytest.warns(UserWarning, match="no longer has its best checkpoint, of update 3"):
         assert best(path) == 5
+
+
+def test_on_another_version_of_python_names_tell_tasks_apart():
+    def entry(python, name, code):
+        return {"python": python, "own_parts": {"env": name}, "own_code": {"env": code}}
+
+    assert same_task(entry("3.11", "maze", "a"), entry("3.13", "maze", "b"))
+    assert not same_task(entry("3.11", "maze", "a"), entry("3.13", "cave", "b"))
+    assert not same_task(entry("3.11", "maze", "a"), entry("3.11", "maze", "b"))
 
 
 def test_a_task_that_was_not_evaluated_has_no_best(tmp_path):

@@ -19,12 +19,13 @@ from gymnasium.wrappers import TransformReward
 import gtrxl
 from gtrxl import Config, UsageError
 from gtrxl.agents.agent import open_factory
+from gtrxl.runs.start import starting
 from gtrxl.storage import checkpoint, folder
 from gtrxl.storage.files import claim
 from gtrxl.storage.history import read_history
 from gtrxl.storage.writer import Writer
 from gtrxl.tasks import StatelessCartPole
-from tests.helpers import Counter, assert_close, assert_same, train, trainer_for
+from tests.helpers import Counter, assert_close, assert_same, tiny, train, trainer_for
 
 SETTINGS = {
     "env.id": "gtrxl/StatelessCartPole-v0",
@@ -410,3 +411,41 @@ def test_a_damaged_row_costs_only_itself_and_an_id_stays_an_id(half):
     with pytest.warns(UserWarning, match="line 2"):
         resume(half, env=SETTINGS["env.id"])
     assert latest(half).own_parts == {}
+
+
+def test_an_environment_that_keeps_a_count_is_still_the_same_task(tmp_path):
+    made = []
+
+    def counted():
+        made.append(len(made))
+        return Counter()
+
+    train({"core.kind": "none"}, tmp_path, env=counted)
+    resume(tmp_path, env=counted, total_timesteps=5 * 48)
+    first, second = (entry["own_code"] for entry in read_history(tmp_path))
+    assert made
+    assert first == second
+
+
+def test_the_history_has_a_hash_of_named_parts_and_of_the_first_weights(
+    half, tmp_path, monkeypatch
+):
+    def begun(name, **more):
+        with starting(tiny(settings | more), tmp_path / name) as loop:
+            return loop.stretch["own_code"]
+
+    settings = SETTINGS | {"env.id": f"{__name__}:Other", "init_from": half}
+    train(settings, tmp_path / "a", callback=after(1))
+    code = read_history(tmp_path / "a")[0]["own_code"]
+    assert code.keys() == {"env.id", "init_from"}
+    assert begun("same", seed=1) == code
+    assert begun("earlier", init_checkpoint=2)["init_from"] != code["init_from"]
+
+    shutil.rmtree(half)
+    resume(tmp_path / "a", allow_import=True, callback=after(2))
+    monkeypatch.setattr(Other, "gravity", 1.0, raising=False)
+    with pytest.warns(UserWarning, match="the task or its evaluation has changed"):
+        resume(tmp_path / "a", allow_import=True, callback=after(3))
+    _, same, changed = (entry["own_code"] for entry in read_history(tmp_path / "a"))
+    assert same == code
+    assert (changed["init_from"], changed["env.id"] == code["env.id"]) == (code["init_from"], False)
