@@ -3,16 +3,15 @@
 import argparse
 import shlex
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from gtrxl.storage.metrics import RETURN
 from gtrxl.study import Results, Trial, jobs, report, store, sweep, tune
 from gtrxl.study.defaults import Defaults
-from gtrxl.study.files import Source, StudyFile
+from gtrxl.study.files import Source
 from gtrxl.study.scheduling import distinct
-from gtrxl.study.spec import plan
+from gtrxl.study.spec import Planner, plan
 from gtrxl.study.tuning import plan_searches
 
 
@@ -31,8 +30,7 @@ def tune_command(argv: list[str]) -> int:
     about = "Tune each variant's hyperparameters, and sweep the winners on fresh seeds."
     args = _parse("tune", about, argv)
     if args.dry_run:
-        source = replace(Source.of(args.study), defaults=_defaults(args))
-        searches = plan_searches(StudyFile(source))
+        searches = plan_searches(Planner(Source.of(args.study, _defaults(args))))
         _check([t for search in searches for t in (*search.probes, *search.combinations())])
         for search in searches:
             print(f"{search.name}: {search.budget} samples of {', '.join(search.ranges)}")

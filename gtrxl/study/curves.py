@@ -1,11 +1,14 @@
-"""What one run's metrics say about how it learned."""
+"""How a run is scored from its metrics: at its end, along its curve, and early for pruning."""
 
-from collections.abc import Collection
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 from pydantic import StrictBool
 
+from gtrxl.config.schema import Config
 from gtrxl.errors import UsageError
 from gtrxl.storage.metrics import (
     RETURN,
@@ -19,6 +22,8 @@ from gtrxl.storage.metrics import (
 from gtrxl.study.schema import Model, Size
 
 RECENT_EPISODES = 20
+
+Scores = dict[float, float]  # by the share of its steps that a run had taken
 
 
 class Measure(Model):
@@ -98,6 +103,36 @@ class Measure(Model):
             for first in np.flatnonzero(margins >= -1e-9 * abs(threshold)):
                 return float(metrics["global_step"][first]), float(metrics["time/elapsed"][first])
         return np.inf, np.inf
+
+
+@dataclass(frozen=True)
+class Pruning:
+    """The median rule. It is fixed before a sample starts, so a worker applies it on its own."""
+
+    measure: Measure
+    medians: Scores  # of the finished samples at each share that is scored early, or NaN
+
+    def scores(self, config: Config, runs: Sequence[Metrics]) -> Scores:
+        """The runs' mean score at each share that all have reached, until it falls behind."""
+        scores: Scores = {}
+        for share in (*self.medians, 1):
+            steps = steps_at(config, share)
+            if self.is_behind(scores) or any(last_step(run) < steps for run in runs):
+                break
+            so_far = [{k: x[run["global_step"] <= steps] for k, x in run.items()} for run in runs]
+            scores[share] = float(np.mean([self.measure(run, share < 1) for run in so_far]))
+        return scores
+
+    def is_behind(self, scores: Scores) -> bool:
+        """Whether even the best score so far is worse than the median at the latest share."""
+        if (share := max(scores, default=1)) == 1 or math.isnan(scores[share]):
+            return False
+        best = np.nanmax([self.measure.sign * score for score in scores.values()])
+        return bool(best < self.measure.sign * self.medians[share])
+
+
+def steps_at(config: Config, share: float) -> int:
+    return math.ceil(share * config.num_updates) * config.batch_size
 
 
 def steps_per_second(metrics: Metrics) -> float:

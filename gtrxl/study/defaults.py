@@ -27,7 +27,7 @@ class Defaults:
         return cls(VERSION, settings, dict(PRESETS), prune=False)
 
     def preset(self, settings: Settings) -> Settings:
-        """What their preset sets. One that is newer than the folder is today's."""
+        """What the preset named in `settings` sets. One that the folder lacks is today's."""
         name = settings.get("preset")
         stored = self.presets.get(str(name).strip().lower())
         return expand({"preset": name}) if stored is None else flatten(stored)
@@ -47,7 +47,7 @@ class Defaults:
         if self.version < VERSION:  # it had fewer settings, and no rule that fills in others
             whole = Config.from_dict(merge(beneath, own))
             pinned = flatten(pinned_settings(self.version, whole.to_dict()))
-            values = flatten(whole.to_dict())
+            values = whole.flat()
             config = Config.from_dict(values | pinned | {k: values[k] for k in own if k in values})
         with suppress(UsageError):  # a source that cannot be read is named when trials are checked
             config = with_source(config)

@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Self, cast
 
@@ -43,15 +43,15 @@ class Source:
     """A table that is being read, and the files that led to it, each included by the one before."""
 
     table: Mapping[str, Any]
+    defaults: Defaults
     files: tuple[Path, ...] = ()
-    defaults: Defaults = field(default_factory=Defaults.today)
 
     @classmethod
-    def of(cls, study: Mapping[str, Any] | PathLike) -> "Source":
+    def of(cls, study: Mapping[str, Any] | PathLike, defaults: Defaults) -> "Source":
         if isinstance(study, str | os.PathLike):
-            return cls({}).open(study)
+            return cls({}, defaults).open(study)
         check_extent(study)
-        return cls(copy.deepcopy(study))
+        return cls(copy.deepcopy(study), defaults)
 
     def open(self, name: Any) -> "Source":
         if not isinstance(name, str | os.PathLike):
@@ -63,7 +63,7 @@ class Source:
         return replace(self, table=table, files=(*self.files, path.absolute()))
 
     def included(self, settings: Settings) -> Settings:
-        """Takes `include` out of them, and gives that config without its seed."""
+        """Remove `include` from `settings`, and return that file's config without its seed."""
         if "include" not in settings:
             return {}
         source = self.open(settings.pop("include"))
@@ -71,6 +71,7 @@ class Source:
         return {key: value for key, value in config.items() if key != "seed"}
 
     def layered(self, settings: Settings) -> Settings:
+        """`settings`, laid over the config that they include."""
         return self.defaults.lay(self.included(settings), settings)
 
 
@@ -116,7 +117,7 @@ class Variant(Model):
 
 
 class Tune(Ranges, Measure):
-    """It holds for every variant, so that each has the same budget."""
+    """The `tune` section. It holds for every variant, so that each has the same budget."""
 
     samples: Size | None = None
     seeds: Seeds = Field(default=[1000])
@@ -136,7 +137,7 @@ class Sections(Model):
 
     @classmethod
     def read(cls, source: Source) -> Self:
-        """Over those of the file that it includes, which is a study or else a config."""
+        """The sections of a file, laid over the study or the config that it includes."""
         table = {}
         for key, value in validated(dict[Any, Any], source.table).items():
             if (name := _word(key)) not in ("include", *cls.model_fields):

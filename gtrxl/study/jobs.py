@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 from gtrxl.errors import DivergedError, UsageError
 from gtrxl.storage.files import claim, write_file
 from gtrxl.storage.folder import CONFIG, read_metrics
+from gtrxl.study.curves import Pruning, steps_at
 from gtrxl.study.identity import require_same
-from gtrxl.study.pruning import Pruning, steps_at
 from gtrxl.study.sources import require_same_weights
-from gtrxl.study.spec import Trial, describe
+from gtrxl.study.spec import Trial
 from gtrxl.study.store import ENDING, LOCK, Ending, run_dir, write_record
 
 if TYPE_CHECKING:
@@ -22,27 +22,23 @@ if TYPE_CHECKING:
     from gtrxl.runs.run import Run
 
 
-def check(trials: Iterable[Trial], out: Path | None = None) -> UsageError | None:
+def check(trials: Iterable[Trial]) -> UsageError | None:
     """The first reason why these trials cannot run here, if there is one."""
     from gtrxl.runs.start import validate
 
-    if problem := _unreachable(out):
-        return problem
     for trial in trials:
         try:
             validate(trial.config)
         except Exception as error:
             why = str(error) if isinstance(error, UsageError) else reason(error)
             if "__main__:" in why:
-                why += (
-                    ". A worker cannot see what a script or a notebook defines: move it to a module"
-                )
-            return UsageError(f"{describe(trial.variant, trial.task, trial.settings)}: {why}")
+                why += ". A worker cannot see a script's or a notebook's code: move it to a module"
+            return UsageError(f"{trial.description}: {why}")
     return None
 
 
-def gain_by_vmap(trials: Iterable[Trial], wanted: bool | None) -> list[bool]:
-    """For each trial, whether its seeds are to run as one program. None leaves that to us."""
+def gain_by_vmap(trials: Iterable[Trial], wanted: bool | None) -> set[str]:
+    """The names of those whose seeds are to run as one program. With None, the device decides."""
     from gtrxl.runs.lockstep import gains
     from gtrxl.runs.start import validate
 
@@ -50,7 +46,7 @@ def gain_by_vmap(trials: Iterable[Trial], wanted: bool | None) -> list[bool]:
         trainer = validate(trial.config)
         return trainer.pure and trainer.devices.count == 1
 
-    return [(gains() if wanted is None else wanted) and can(trial) for trial in trials]
+    return {t.name for t in trials if (gains() if wanted is None else wanted) and can(t)}
 
 
 def run_trials(
@@ -62,8 +58,8 @@ def run_trials(
     """
     from gtrxl.runs.lockstep import run_together
 
-    if problem := _unreachable(out):
-        return [failure(problem)] * len(trials)
+    if not (out / LOCK).exists():
+        raise UsageError(f"a worker cannot see {out}: workers must share it, at the same path")
     folders, endings = [run_dir(out, trial.name) for trial in trials], dict[Path, Ending]()
 
     def end(folder: Path, result: "Run | Exception") -> None:
@@ -107,7 +103,7 @@ def _loop(
     if not (folder / CONFIG).exists():
         require_same_weights(folder, config)
         return starting(config, folder, callback=go_on)
-    require_same(folder, config)  # but for bookkeeping, which is now the study's
+    require_same(folder, config)  # only bookkeeping may differ, and the study's then counts
     write_file(folder / CONFIG, json.dumps(config.to_dict(), indent=2))
     return resuming(folder, {}, allow_import=True, callback=go_on)
 
@@ -125,12 +121,6 @@ def _ending(folder: Path, result: "Run | Exception") -> Ending:
 
 def failure(error: BaseException) -> Ending:
     return Ending("failed", diverged=isinstance(error, DivergedError), error=reason(error))
-
-
-def _unreachable(out: Path | None) -> UsageError | None:
-    if out is None or (out / LOCK).exists():
-        return None
-    return UsageError(f"a worker cannot see {out}: workers must share it, at the same path")
 
 
 def reason(error: BaseException) -> str:

@@ -1,20 +1,17 @@
 """`sweep`: train what a folder lacks of a study."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gtrxl.errors import UsageError
 from gtrxl.signals import deferred_signals
 from gtrxl.storage.files import PathLike, claim, write_file
 from gtrxl.study import scheduling, store
 from gtrxl.study.defaults import Defaults
 from gtrxl.study.results import Results, load_results
-from gtrxl.study.scheduling import Backend
 from gtrxl.study.sources import Sources
 from gtrxl.study.spec import Study, Trial, plan
 from gtrxl.study.tables import to_csv
@@ -38,10 +35,11 @@ def sweep(
     `vmap_seeds` trains the seeds of a config as one program; by default, on an accelerator.
     `accept_changes` lets new trials join those from before a change to your code or `init_from`.
     """
-    backend, folder = Backend(workers, executor, scheduler), Path(out).expanduser().absolute()
+    folder = Path(out).expanduser().absolute()
     defaults = store.read_defaults(folder)
     study, todo = find_missing(plan(study, defaults), folder)
-    with working_in(folder, defaults, backend, todo, len(todo)) as pool:
+    opened = scheduling.open_executor(workers, executor, scheduler, len(todo))
+    with working_in(folder, defaults, opened, todo) as pool:
         train_missing(study, todo, folder, Sources(accept_changes), pool, progress, vmap_seeds)
     return load_results(folder)
 
@@ -49,7 +47,7 @@ def sweep(
 def find_missing(study: Study, out: Path) -> tuple[Study, list[Trial]]:
     """The study under the names that its runs have in `out`, and the runs still to train."""
     study = replace(study, trials=tuple(map(store.Index(out).locate, study.trials)))
-    return study, [trial for trial in _runs(study) if not _settled(trial, out)]
+    return study, store.unsettled(study.trials, out)
 
 
 def train_missing(
@@ -61,77 +59,36 @@ def train_missing(
     progress: bool,
     vmap_seeds: bool | None = None,
 ) -> None:
-    sources.track(runs := _runs(study), todo, out)
+    sources.track(study.trials, todo, out)
     store.write_record(out / store.MANIFEST, store.Manifest.of(study))
-    if not todo:
-        return
-    _tabulate(out)
-    failed = 0
-
-    def count(ending: store.Ending) -> None:
-        nonlocal failed
-        if ending.status == "failed":
-            bar.set_postfix(failed=(failed := failed + 1), refresh=False)
-        bar.update()
-
-    with scheduling.progress_bar("trial", len(runs), len(runs) - len(todo), progress) as bar:
-        scheduling.run(pool, todo, out, bar, {}, count, vmap_seeds)
+    if todo:
+        _write_results(out)
+        runs = len({trial.name for trial in study.trials})
+        with scheduling.progress_bar(runs, runs - len(todo), progress) as bar:
+            scheduling.run(pool, todo, out, bar, vmap_seeds=vmap_seeds)
 
 
 @contextmanager
 def working_in(
-    out: Path, defaults: Defaults, backend: Backend, trials: list[Trial], most: int
+    out: Path, defaults: Defaults, executor: AbstractContextManager[Executor], trials: list[Trial]
 ) -> Iterator[Executor]:
     """Start the workers, check `trials`, and only then touch the folder, as its one writer.
 
     However it ends, results.csv is written once the workers have stopped.
     """
-    damaged = _inspect(out)
+    store.require_ours(out)
     with deferred_signals() as stop:
-        with ExitStack() as held, backend.open(most) as pool, stop.at_once():
+        with ExitStack() as held, executor as pool, stop.at_once():
             if trials:
                 scheduling.check(pool, trials)
             held.enter_context(claim(out / store.LOCK, "another sweep is running in"))
-            if trials:
-                scheduling.check(pool, [], out)
-            if damaged:
-                file = out / store.MANIFEST
-                kept = file.replace(f"{file}.damaged").name
-                warnings.warn(
-                    f"{file} is damaged. It is kept as {kept}, and written again", stacklevel=4
-                )
+            store.set_aside_if_damaged(out / store.MANIFEST)
             store.write_record(out / store.DEFAULTS, defaults)
-            held.callback(_tabulate, out)
+            held.callback(_write_results, out)
             yield pool
         stop.poll()
 
 
-def _runs(study: Study) -> list[Trial]:
-    return list({trial.name: trial for trial in study.trials}.values())
-
-
-def _settled(trial: Trial, out: Path) -> bool:
-    ending, config = store.read_ending(store.run_dir(out, trial.name)), trial.config
-    return ending.settled and ending.steps in (None, config.num_updates * config.batch_size)
-
-
-def _inspect(out: Path) -> bool:
-    """Refuse to overwrite what no sweep wrote. Returns whether the list of trials is damaged."""
-    manifest, swept = out / store.MANIFEST, (out / store.TRIALS).is_dir()
-    if (out / store.RESULTS).exists() and not (swept or manifest.exists()):
-        raise UsageError(f"{out} has a {store.RESULTS} that no sweep wrote: choose another folder")
-    try:
-        if manifest.exists():
-            store.read_manifest(out)
-    except store.Damaged:
-        if swept:
-            return True
-        raise UsageError(
-            f"{manifest} is damaged, or no sweep wrote it: choose another folder"
-        ) from None
-    return False
-
-
-def _tabulate(out: Path) -> None:
+def _write_results(out: Path) -> None:
     if (out / store.MANIFEST).exists():
         write_file(out / store.RESULTS, to_csv(load_results(out).rows))

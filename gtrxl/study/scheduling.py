@@ -3,61 +3,64 @@
 import json
 import math
 import warnings
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Executor, Future, wait
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 from gtrxl import console
-from gtrxl.config.files import flatten
 from gtrxl.errors import UsageError, require_packages
 from gtrxl.study import jobs, store
-from gtrxl.study.pruning import Pruning
-from gtrxl.study.spec import Trial, describe
+from gtrxl.study.curves import Pruning
+from gtrxl.study.spec import Trial
 from gtrxl.study.workers import Workers, default_count
 
 MAX_WORKERS = 256
 
-
-@dataclass(frozen=True)
-class Backend:
-    """Where the user asked for trials to run."""
-
-    workers: int | None
-    executor: Executor | None
-    scheduler: str | None
-
-    def __post_init__(self) -> None:
-        if sum(given is not None for given in vars(self).values()) > 1:
-            raise UsageError("give at most one of workers, executor and scheduler")
-        if self.workers is not None and self.workers not in range(1, MAX_WORKERS + 1):
-            raise UsageError(f"workers is {self.workers!r}: expected 1 to {MAX_WORKERS}")
-
-    def open(self, most: int) -> AbstractContextManager[Executor]:
-        """For at most so many trials at a time. For none, nothing is started."""
-        if self.executor is not None or not most:
-            return nullcontext(self.executor or Executor())
-        if self.scheduler is not None:
-            return _dask(self.scheduler)
-        return Workers(min(int(self.workers or default_count()), most))
+Batch = list[Trial]  # one trial, or seeds of one config that train as one program
 
 
-def progress_bar(unit: str, total: int, finished: int, shown: bool) -> tqdm:
-    """In a log file, a line each time."""
-    layout = None if console.is_live() else "{n}/{total} {unit}s in {elapsed}{postfix}\n"
+@contextmanager
+def open_executor(
+    workers: int | None, executor: Executor | None, scheduler: str | None, most: int
+) -> Iterator[Executor]:
+    """The one that the user asked for, for at `most` so many trials at a time."""
+    if sum(given is not None for given in (workers, executor, scheduler)) > 1:
+        raise UsageError("give at most one of workers, executor and scheduler")
+    if workers is not None and workers not in range(1, MAX_WORKERS + 1):
+        raise UsageError(f"workers is {workers!r}: expected 1 to {MAX_WORKERS}")
+    if executor is not None or not most:
+        yield executor or Executor()  # with nothing to train, nothing is started
+    elif scheduler is None:
+        with Workers(min(int(workers or default_count()), most)) as pool:
+            yield pool
+    else:
+        require_packages("a scheduler", "distributed")
+        from distributed import Client
+
+        try:
+            client = Client(scheduler, set_as_default=False)
+        except (OSError, ValueError) as error:
+            raise UsageError(f"cannot reach a Dask scheduler at {scheduler}: {error}") from None
+        with closing(client):
+            yield client.get_executor(pure=False)
+
+
+def progress_bar(total: int, finished: int, shown: bool) -> tqdm:
+    """In a log file, it writes a line each time."""
+    layout = None if console.is_live() else "{n}/{total} trials in {elapsed}{postfix}\n"
     options: dict[str, Any] = {"bar_format": layout, "disable": not shown, "file": console.stream()}
-    return tqdm(total=total, initial=finished, unit=unit, **options)
+    return tqdm(total=total, initial=finished, unit="trial", **options)
 
 
-def check(pool: Executor, trials: Iterable[Trial], out: Path | None = None) -> None:
+def check(pool: Executor, trials: Iterable[Trial]) -> None:
     """On a worker, because its packages and its memory are the ones that count."""
     try:
-        problem = pool.submit(jobs.check, distinct(trials), out).result()
+        problem = pool.submit(jobs.check, distinct(trials)).result()
     except Exception as error:
         raise UsageError(f"cannot check the study: {jobs.reason(error)}") from error
     if problem:
@@ -66,51 +69,7 @@ def check(pool: Executor, trials: Iterable[Trial], out: Path | None = None) -> N
 
 def distinct(trials: Iterable[Trial]) -> list[Trial]:
     """One trial for each compiled program. The others differ only in numbers already checked."""
-    return [queue[0] for queue in _by_program(trials)]
-
-
-def _by_program(trials: Iterable[Trial]) -> list[deque[Trial]]:
-    """A guess at which trials share compiled code. A wrong one costs only time."""
-    queues = defaultdict[str, deque[Trial]](deque)
-    for trial in trials:
-        shape = {
-            key: value
-            for key, value in flatten(trial.config.to_dict()).items()
-            if key not in ("seed", "total_timesteps") and not _is_weight(key, value)
-        }
-        queues[json.dumps(shape, sort_keys=True)].append(trial)
-    return list(queues.values())
-
-
-def _is_weight(key: str, value: Any) -> bool:
-    learner = key.startswith(("ppo.", "vmpo.", "aux.")) and ".kwargs." not in key
-    return learner and isinstance(value, float | list)
-
-
-def _batches(
-    pool: Executor, trials: list[Trial], vmap_seeds: bool | None, slots: float
-) -> dict[str, list[Trial]]:
-    """The trials that run as one program: seeds of one config, as far as no worker is left idle."""
-    groups = defaultdict[str, list[Trial]](list)
-    for trial in trials:
-        groups[trial.config.model_dump_json(exclude={"seed"})].append(trial)
-    several, together = [group for group in groups.values() if len(group) > 1], list[bool]()
-    if several and vmap_seeds is not False:
-        with suppress(Exception):  # a broken executor will fail the trials themselves
-            together = pool.submit(jobs.gain_by_vmap, [g[0] for g in several], vmap_seeds).result()
-    batches = {trial.name: [trial] for trial in trials}
-    for group, joined in zip(several, together, strict=False):
-        if joined:
-            parts = 1 if slots == math.inf else math.ceil(slots * len(group) / len(trials))
-            for i, trial in enumerate(group[parts:]):
-                batches[group[i % parts].name] += batches.pop(trial.name)
-        elif vmap_seeds:
-            warnings.warn(
-                f"the seeds of {describe(group[0].variant, group[0].task, group[0].settings)} run "
-                "one at a time: vmap needs a JAX environment and one device",
-                stacklevel=5,
-            )
-    return batches
+    return [group[0] for group in _grouped(trials, _program)]
 
 
 def run(
@@ -118,23 +77,24 @@ def run(
     trials: list[Trial],
     out: Path,
     bar: tqdm,
-    pruning: Mapping[str, Pruning],
-    on_end: Callable[[store.Ending], Any] = lambda ending: None,
+    pruning: Mapping[str, Pruning] = {},
     vmap_seeds: bool | None = None,
 ) -> None:
     """Train each trial until it ends or its rule in `pruning` stops it, and record how it ended.
 
-    The worker that has just finished is the idle one, so it gets another trial of the program
-    that it has compiled; failing that, one of the program with the most left for each worker.
+    The trials are put in order of their program and cut into a queue for each worker, so that few
+    workers compile each program. One whose queue is empty takes from the end of the longest.
     """
-    slots = pool.count if isinstance(pool, Workers) else math.inf
-    batches = _batches(pool, trials, vmap_seeds, slots)  # by the name of their first trial
-    queues = _by_program(batch[0] for batch in batches.values())
+    ordered = [trial for group in _grouped(trials, _program) for trial in group]
+    batches = _batches(pool, ordered, vmap_seeds)
+    slots = pool.count if isinstance(pool, Workers) else len(batches)
+    queues = [deque(part) for part in _split(batches, slots)]
+    running: dict[Future[list[store.Ending]], tuple[Batch, deque[Batch]]] = {}
     tick = 1 if console.is_live() else 30  # seconds between redraws, which a log would keep
-    running: dict[Future[list[store.Ending]], tuple[list[Trial], deque[Trial]]] = {}
+    failed = 0
 
-    def start(queue: deque[Trial]) -> None:
-        batch = batches[queue.popleft().name]
+    def start(queue: deque[Batch]) -> None:
+        batch = queue.popleft() if queue else max(queues, key=len).pop()
         rules = {trial.name: pruning[trial.name] for trial in batch if pruning}
         try:
             future = pool.submit(jobs.run_trials, batch, out, rules)
@@ -143,47 +103,77 @@ def run(
             future.set_exception(error)
         running[future] = batch, queue
 
-    def neediest() -> deque[Trial]:
-        busy = Counter(id(queue) for _, queue in running.values())
-        return max(
-            filter(None, queues), key=lambda q: (not busy[id(q)], len(q) / (busy[id(q)] + 1))
-        )
-
     for trial in trials:
         (store.run_dir(out, trial.name) / store.ENDING).unlink(missing_ok=True)
     try:
-        while len(running) < slots and any(queues):
-            start(next(filter(None, queues)) if slots == math.inf else neediest())
+        for queue in queues:
+            start(queue)
         while running:
-            if not wait(running, timeout=tick, return_when=FIRST_COMPLETED).done:
-                bar.refresh()
-            for future in [future for future in running if future.done()]:
+            for future in wait(running, tick, FIRST_COMPLETED).done:
                 batch, queue = running.pop(future)
-                error = (
-                    CancelledError("by the executor") if future.cancelled() else future.exception()
-                )
-                if isinstance(error, KeyboardInterrupt):
-                    raise error
-                endings = [jobs.failure(error)] * len(batch) if error else future.result()
-                for trial, ending in zip(batch, endings, strict=True):
-                    if not (record := store.run_dir(out, trial.name) / store.ENDING).exists():
-                        store.write_record(record, ending)  # its worker could not
-                    on_end(ending)
+                if failures := sum(end.status == "failed" for end in _collect(future, batch, out)):
+                    bar.set_postfix(failed=(failed := failed + failures), refresh=False)
+                bar.n += len(batch)
                 if any(queues):
-                    start(queue or neediest())
+                    start(queue)  # the worker that has just finished is the idle one
+            bar.refresh()
     finally:
         for future in running:
             future.cancel()
 
 
-@contextmanager
-def _dask(address: str) -> Iterator[Executor]:
-    require_packages("a scheduler", "distributed")
-    from distributed import Client
+def _collect(future: Future[list[store.Ending]], batch: Batch, out: Path) -> list[store.Ending]:
+    """How its trials ended. That is recorded here if the worker could not do it."""
+    error = CancelledError("by the executor") if future.cancelled() else future.exception()
+    if isinstance(error, KeyboardInterrupt):
+        raise error
+    endings = [jobs.failure(error)] * len(batch) if error else future.result()
+    for trial, ending in zip(batch, endings, strict=True):
+        if not (record := store.run_dir(out, trial.name) / store.ENDING).exists():
+            store.write_record(record, ending)
+    return endings
 
-    try:
-        client = Client(address, set_as_default=False)
-    except (OSError, ValueError) as error:
-        raise UsageError(f"cannot reach a Dask scheduler at {address}: {error}") from None
-    with closing(client):
-        yield client.get_executor(pure=False)
+
+def _batches(pool: Executor, trials: list[Trial], vmap_seeds: bool | None) -> list[Batch]:
+    """Seeds of one config train together where that is wanted, but leave no local worker idle."""
+    groups = _grouped(trials, lambda trial: trial.config.model_dump_json(exclude={"seed"}))
+    firsts, together = [group[0] for group in groups if len(group) > 1], set[str]()
+    if firsts and vmap_seeds is not False:
+        with suppress(Exception):  # a broken executor will fail the trials themselves
+            together = pool.submit(jobs.gain_by_vmap, firsts, vmap_seeds).result()
+    slots, batches = pool.count if isinstance(pool, Workers) else 1, []
+    for group in groups:
+        joined = group[0].name in together
+        share_of_workers = math.ceil(slots * len(group) / len(trials))
+        batches += _split(group, share_of_workers if joined else len(group))
+        if vmap_seeds and len(group) > 1 and not joined:
+            warnings.warn(
+                f"the seeds of {group[0].description} run one at a time: vmap needs a JAX "
+                "environment and one device",
+                stacklevel=5,
+            )
+    return batches
+
+
+def _program(trial: Trial) -> str:
+    """A guess at the settings that its compiled code depends on. A wrong one costs only time."""
+
+    def is_argument(key: str, value: Any) -> bool:
+        of_loss = key.startswith(("ppo.", "vmpo.", "aux.")) and ".kwargs." not in key
+        return key in ("seed", "total_timesteps") or (of_loss and isinstance(value, float | list))
+
+    static = {key: x for key, x in trial.config.flat().items() if not is_argument(key, x)}
+    return json.dumps(static, sort_keys=True)
+
+
+def _grouped(trials: Iterable[Trial], key: Callable[[Trial], str]) -> list[list[Trial]]:
+    groups = defaultdict[str, list[Trial]](list)
+    for trial in trials:
+        groups[key(trial)].append(trial)
+    return list(groups.values())
+
+
+def _split(items: list[Any], parts: int) -> list[list[Any]]:
+    """Into at most so many consecutive parts of nearly equal length, none of them empty."""
+    parts = min(parts, size := len(items))
+    return [items[i * size // parts : (i + 1) * size // parts] for i in range(parts)]

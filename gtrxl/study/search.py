@@ -11,9 +11,8 @@ import pandas as pd
 
 from gtrxl.errors import UsageError, require_packages
 from gtrxl.formats.studies import Draws
-from gtrxl.study.curves import Measure
+from gtrxl.study.curves import Measure, Pruning, Scores
 from gtrxl.study.identity import BOOKKEEPING, digest, hash_of
-from gtrxl.study.pruning import Pruning, Scores
 from gtrxl.study.schema import MAX_TRIALS, TOO_MANY, Settings
 from gtrxl.study.spec import Planner, Trial, describe
 
@@ -21,6 +20,7 @@ EARLY = (0.25, 0.5)  # shares of its steps after which a sample may be pruned
 FINISHED_TO_PRUNE = 3  # samples, before there is a median to go by
 MAX_COMBINATIONS = 500  # that are checked in one section of the config
 INSIDE = 1 / math.pi  # a quantile at which no range holds a round number
+_STATES = {"pending": "RUNNING", "done": "COMPLETE", "failed": "FAIL"}  # Optuna's; or PRUNED
 
 Draw = dict[str, int | float]  # the index of each choice, and the quantile in each other range
 
@@ -30,16 +30,18 @@ class Sample:
     """One choice of settings, with a trial for each of the tuning seeds."""
 
     number: int
+    draw: Draw
     settings: Settings
-    asked: Any  # Optuna's record of it
+    pruning: Pruning
     trials: list[Trial] = field(default_factory=list)
     status: str = "pending"  # or done, pruned, diverged or failed
     scores: Scores = field(default_factory=dict)
+    logged: list[str] = field(default_factory=list)  # the metrics that its runs have
     error: str | None = None
 
 
 class Search:
-    """Its choices depend on the scores that it is told, and on nothing else."""
+    """Its choices depend on the scores of its samples so far, and on nothing else."""
 
     def __init__(self, planner: Planner, variant: str, task: str | None):
         file = planner.file
@@ -54,7 +56,6 @@ class Search:
             raise UsageError(TOO_MANY)
         self.variant, self.task, self.name = variant, task, describe(variant, task, {})
         self.samples, self._planner, self._tried = list[Sample](), planner, set[str]()
-        self.logged: dict[str, None] = {}  # the metrics that its runs have
         self._prunes = file.defaults.prune if self.options.prune is None else self.options.prune
 
         ranges = dict(sorted(self.options.ranges.items()))
@@ -87,14 +88,8 @@ class Search:
                 file.variants[variant].match_params,
             ]
         )
-
+        """Names its draws in the folder. A search with another key starts afresh."""
         require_packages("tuning", "optuna")
-        import optuna
-
-        self._optuna, verbosity = optuna, optuna.logging.get_verbosity()
-        optuna.logging.set_verbosity(optuna.logging.WARNING)  # it announces every study
-        self._study = optuna.create_study(direction="maximize")
-        optuna.logging.set_verbosity(verbosity)
 
     def combinations(self) -> Iterator[Trial]:
         """Values that are valid apart may not be together, within one section of the config."""
@@ -109,36 +104,50 @@ class Search:
 
     def ask(self, drawn: Draws) -> Sample:
         """The next sample: the one in `drawn`, or else a new one, which is added there."""
-        number = len(self.samples)
-        self._study.sampler = self._optuna.samplers.TPESampler(
-            n_startup_trials=min(10, max(3, self.budget // 3)),
-            constant_liar=True,  # keeps samples that train side by side apart
-            seed=random.Random(f"{self.options.seed}/{number}").getrandbits(32),
-        )
-        if number == len(drawn):
-            suggested = self._suggest()
-            self._study.tell(suggested, state=self._optuna.trial.TrialState.FAIL)  # forget it
-            drawn.append(self._untried(suggested.params))
-        self._study.enqueue_trial(drawn[number])
-        self.samples.append(sample := Sample(number, self._at(drawn[number]), self._suggest()))
+        if (number := len(self.samples)) == len(drawn):
+            drawn.append(self._untried(self._suggest()))
+        sample = Sample(number, drawn[number], self._at(drawn[number]), self._pruning())
         try:
             sample.trials = self._trials(sample.settings, number)
             self._tried.add(digest(sample.trials[0].config))
         except UsageError as error:
-            self.end(sample, "failed", str(error))
+            sample.status, sample.error = "failed", str(error)
+        self.samples.append(sample)
         return sample
 
-    def _suggest(self) -> Any:
-        asked = self._study.ask()
-        for key, r in self.ranges.items():
-            if r.kind == "choice":  # by index, since Optuna takes no list or table as a choice
-                asked.suggest_categorical(key, range(len(r.values)))
-            else:
-                asked.suggest_float(key, 0, 1)
-        return asked
+    def _suggest(self) -> Draw:
+        """TPE steers away from a pruned or diverged sample, and ignores one that failed."""
+        import optuna
+
+        sampler = optuna.samplers.TPESampler(
+            n_startup_trials=min(10, max(3, self.budget // 3)),
+            constant_liar=True,  # keeps samples that train side by side apart
+            seed=random.Random(f"{self.options.seed}/{len(self.samples)}").getrandbits(32),
+        )
+        verbosity = optuna.logging.get_verbosity()
+        optuna.logging.set_verbosity(optuna.logging.WARNING)  # it announces every study
+        study = optuna.create_study(direction="maximize", sampler=sampler)
+        optuna.logging.set_verbosity(verbosity)
+        space = {  # choices go by index, since Optuna takes no list or table as one
+            key: optuna.distributions.CategoricalDistribution(range(len(r.values)))
+            if r.kind == "choice"
+            else optuna.distributions.FloatDistribution(0, 1)
+            for key, r in self.ranges.items()
+        }
+        for sample in self.samples:
+            scores = {round(100 * at): self.options.sign * x for at, x in sample.scores.items()}
+            past = optuna.create_trial(
+                state=optuna.trial.TrialState[_STATES.get(sample.status, "PRUNED")],
+                value=scores[100] if sample.status == "done" else None,
+                params=sample.draw,
+                distributions=space,
+                intermediate_values=scores if sample.status == "pruned" else {},
+            )
+            study.add_trial(past)
+        return study.ask(space).params
 
     def _untried(self, draw: Draw) -> Draw:
-        """It, or if its config has been tried, the first with other choices whose has not."""
+        """`draw`, with its choices moved on until they give a config that is new, if any do."""
         options = [
             [(draw[key] + step) % len(r.values) for step in range(len(r.values))]
             if r.kind == "choice"
@@ -168,25 +177,12 @@ class Search:
         seeds = self.options.seeds
         return self._planner.trials(self.variant, self.task, number, seeds, tune=settings)
 
-    def pruning(self) -> Pruning:
+    def _pruning(self) -> Pruning:
         """By the samples that have finished so far."""
         done = [sample.scores for sample in self.samples if sample.status == "done"]
         scores = pd.DataFrame(done if len(done) >= FINISHED_TO_PRUNE else [], columns=[*EARLY])
         medians = {share: float(scores[share].astype(float).median()) for share in EARLY}
         return Pruning(self.options, medians if self._prunes else {})
-
-    def end(self, sample: Sample, status: str, error: str | None = None) -> None:
-        """Optuna steers away from a pruned or diverged sample, and forgets one that failed."""
-        sample.status, sample.error, states = status, error, self._optuna.trial.TrialState
-        for share, score in sample.scores.items():
-            if share < 1 and status != "diverged" and not math.isnan(score):
-                sample.asked.report(self.options.sign * score, round(100 * share))
-        if status == "done":
-            self._study.tell(sample.asked, self.options.sign * sample.scores[1])
-        else:
-            self._study.tell(
-                sample.asked, state=states.FAIL if status == "failed" else states.PRUNED
-            )
 
     def best(self) -> Sample | None:
         done = [sample for sample in self.samples if sample.status == "done"]

@@ -26,7 +26,7 @@ class Sources:
     def __init__(self, accept_changes: bool) -> None:
         self._accept = accept_changes
         self._hashes: dict[str, str | None] = {}
-        self._stale: dict[str, list[Path]] = {}  # the runs that began with another hash
+        self._stale: dict[str, set[Path]] = {}  # the runs that began with another hash
 
     def track(self, trials: Collection[Trial], todo: Collection[Trial], out: Path) -> None:
         """Record the hashes that the trials lack, and refuse to train beside stale ones."""
@@ -38,10 +38,10 @@ class Sources:
             if now | then != recorded:
                 store.write_record(folder / store.CODE, store.Code(now | then))
             for name in (name for name in now if then.get(name, now[name]) != now[name]):
-                self._stale.setdefault(name, []).append(folder)
+                self._stale.setdefault(name, set()).add(folder)
         needed = {name for trial in todo for name in self._current(trial.config)}
         for name, runs in self._stale.items():
-            change = f"{name} has changed since {len(runs)} trial(s) began, such as {runs[0]}"
+            change = f"{name} has changed since {len(runs)} trial(s) began, such as {min(runs)}"
             if name in needed:
                 raise UsageError(
                     f"{change}, so new trials would not match them. To train them all again, "

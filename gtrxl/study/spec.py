@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from gtrxl.config.files import flatten
 from gtrxl.config.schema import Config
 from gtrxl.errors import UsageError
 from gtrxl.storage.files import PathLike
@@ -37,6 +36,10 @@ class Trial:
 
     A trial that was first swept under another name stays in the folder that it has."""
     task: str | None = None
+
+    @property
+    def description(self) -> str:
+        return describe(self.variant, self.task, self.settings)
 
 
 @dataclass(frozen=True, repr=False)
@@ -77,17 +80,17 @@ class Study:
 def plan(study: Study | Mapping[str, Any] | PathLike, defaults: Defaults) -> Study:
     """The trials that the study has under these defaults."""
     if not isinstance(study, Study):
-        source = Source.of(study)
-    elif study._source and study._source.defaults != defaults:
-        source = study._source
-    else:
-        return study
-    return Planner(StudyFile(replace(source, defaults=defaults))).study()
+        return Planner(Source.of(study, defaults)).study()
+    if study._source and study._source.defaults != defaults:
+        return Planner(replace(study._source, defaults=defaults)).study()
+    return study
 
 
 class Planner:
-    def __init__(self, file: StudyFile) -> None:
-        self.file, self._widths = file, Widths(file.defaults.version)
+    """Makes the trials of a study file."""
+
+    def __init__(self, source: Source) -> None:
+        self.file, self._widths = StudyFile(source), Widths(source.defaults.version)
 
     def study(self) -> Study:
         file, search = self.file, self.file.random
@@ -115,14 +118,14 @@ class Planner:
         try:
             config = file.config(task, changes)
             ignored = {*config.ignored(), *BOOKKEEPING}
-            checked = {k: v for k, v in flatten(config.to_dict()).items() if k not in ignored}
+            checked = {k: v for k, v in config.flat().items() if k not in ignored}
             if other is not None:
                 if WIDTH in values.get("tune", {}):
                     raise UsageError(f"{WIDTH} cannot be tuned, since match_params chooses it")
                 shared = {} if "tune" in values else chosen  # each variant is tuned on its own
                 target = self._size(other, task, shared)
                 config = self._widths.match(config, target)
-                for key in ignored & shared.keys():  # it may still count, through the target
+                for key in ignored & shared.keys():  # it still counts if it changes the target
                     rest = {k: value for k, value in shared.items() if k != key}
                     if self._size(other, task, rest) != target:
                         ignored.remove(key)

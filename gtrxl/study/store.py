@@ -19,28 +19,30 @@ import json
 import math
 import warnings
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import ConfigDict, Field
 
-from gtrxl.config.files import flatten
-from gtrxl.config.schema import Config
 from gtrxl.errors import UsageError
 from gtrxl.formats import studies
 from gtrxl.storage.files import write_file
 from gtrxl.storage.folder import CONFIG, read_metrics
 from gtrxl.storage.metrics import Metrics, final_return
-from gtrxl.study.curves import last_step, steps_per_second
+from gtrxl.study.curves import last_step, steps_at, steps_per_second
 from gtrxl.study.defaults import Defaults
 from gtrxl.study.identity import digest, require_same, stored_digest
 from gtrxl.study.schema import adapter
-from gtrxl.study.spec import Study, Trial
+from gtrxl.study.spec import Study, Trial, cell
+from gtrxl.study.tables import Record
 
 MANIFEST, RESULTS, LOCK, TRIALS = "sweep.json", "results.csv", ".sweep.lock", "trials"
 DEFAULTS, ENDING, CODE = "sweep.defaults.json", "trial.json", "code.json"
 SEARCH, DRAWS, SAMPLES, WINNERS = "search", "draws.json", "tuning.csv", "winners.json"
+
+_NUMBERS = ("final_return", "num_params", "steps", "seconds", "steps_per_second")
 
 T = TypeVar("T")
 
@@ -65,20 +67,21 @@ class Entry:
     __pydantic_config__ = ConfigDict(extra="forbid")  # a damaged key must not become a default
 
     @classmethod
-    def of(cls, trial: Trial, own_env: str | None = None) -> Self:
-        amounts = {"every", "num_episodes"}
-        protocol = trial.config.eval.model_dump(exclude=amounts, exclude_defaults=True)
-        evaluation = ", ".join(f"eval.{k}={x!r}" for k, x in sorted(flatten(protocol).items()))
+    def of(cls, trial: Trial, parts: Mapping[str, str] = {}) -> Self:
+        """`parts` has what to call the user's own parts, where the config does not say."""
+        env = trial.config.env
+        words = [f"{key}={value!r}" for key, value in sorted(env.kwargs.items())]
+        if env.episodes_per_task > 1:
+            words.append(f"episodes_per_task={env.episodes_per_task}")
+        name = parts.get("env") or parts.get("env.id") or env.id or "own environment"
+        label = f"{name} ({', '.join(words)})" if words else name
+        evaluation = ", ".join(
+            f"{key}={value!r}"
+            for key, value in sorted({**trial.config.changed(), **parts}.items())
+            if key.startswith("eval.") and key not in ("eval.every", "eval.num_episodes")
+        )
         same = trial.name, trial.variant, trial.seed, trial.sample, trial.settings
-        return cls(*same, env_label(trial.config, own_env), trial.task, evaluation)
-
-
-def env_label(config: Config, name: str | None = None) -> str:
-    """The environment, with whatever else decides what a return is a return of."""
-    words = [f"{key}={value!r}" for key, value in sorted(config.env.kwargs.items())]
-    if config.env.episodes_per_task > 1:
-        words.append(f"episodes_per_task={config.env.episodes_per_task}")
-    return (name or config.env.id or "own environment") + f" ({', '.join(words)})" * bool(words)
+        return cls(*same, label, trial.task, evaluation)
 
 
 @dataclass(frozen=True)
@@ -92,9 +95,24 @@ class Manifest:
         entries = [Entry.of(trial) for trial in study.trials]
         return cls(list(study.grid_keys), list(study.random_keys), entries)
 
+    @property
+    def columns(self) -> list[str]:
+        """Those that tell the trials apart."""
+        task, sample = self.trials[0].task is not None, bool(self.random_keys)
+        first = ["task"] * task + ["variant", "seed"] + ["sample"] * sample
+        return [*first, *self.grid_keys, *self.random_keys]
+
+    def row(self, entry: Entry, ending: "Ending") -> Record:
+        """A trial's row of results.csv."""
+        known = {key: cell(entry.settings, key) for key in entry.settings} | vars(entry)
+        row = {key: known.get(key) for key in self.columns} | {"env": entry.env} | asdict(ending)
+        return row | {key: math.nan for key in _NUMBERS if row[key] is None} | {"run": entry.name}
+
 
 @dataclass(frozen=True)
 class Ending:
+    """How a trial ended."""
+
     status: Literal["pending", "done", "failed"] = "pending"
     diverged: bool = False
     final_return: float | None = None
@@ -173,9 +191,37 @@ def read_manifest(out: Path) -> Manifest:
         raise Damaged(f"{error}. {advice}") from None
 
 
+def require_ours(out: Path) -> None:
+    """Refuse to overwrite what no sweep wrote."""
+    if (out / TRIALS).is_dir():
+        return
+    if (out / MANIFEST).exists():
+        try:
+            _read(out / MANIFEST, Manifest)
+        except Damaged as error:
+            raise UsageError(f"{error}, or no sweep wrote it: choose another folder") from None
+    elif (out / RESULTS).exists():
+        raise UsageError(f"{out} has a {RESULTS} that no sweep wrote: choose another folder")
+
+
+def set_aside_if_damaged(manifest: Path) -> None:
+    if manifest.exists() and not _read_or(manifest, Manifest):
+        manifest.replace(f"{manifest}.damaged")
+
+
 def read_ending(folder: Path) -> Ending:
     """Without its record a trial is pending, and the next sweep makes it again from the run."""
     return _read_or(folder / ENDING, Ending) or Ending()
+
+
+def unsettled(trials: Iterable[Trial], out: Path) -> list[Trial]:
+    """Those that are still to train, one for each run."""
+
+    def is_settled(trial: Trial) -> bool:
+        ending = read_ending(run_dir(out, trial.name))
+        return ending.settled and ending.steps in (None, steps_at(trial.config, 1))
+
+    return [trial for trial in {t.name: t for t in trials}.values() if not is_settled(trial)]
 
 
 def read_trial(folder: Path) -> Metrics:

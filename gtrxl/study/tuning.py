@@ -7,10 +7,10 @@ result does not depend on the workers, and a second call retraces the first with
 import math
 from collections.abc import Mapping
 from concurrent.futures import Executor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from tqdm import tqdm
 
@@ -18,26 +18,28 @@ from gtrxl.errors import UsageError
 from gtrxl.formats.studies import claim_draws
 from gtrxl.storage.files import PathLike, claim, write_file
 from gtrxl.study import runner, scheduling, store
+from gtrxl.study.curves import steps_at
 from gtrxl.study.files import Source, StudyFile
 from gtrxl.study.identity import to_json
-from gtrxl.study.pruning import Pruning, steps_at
-from gtrxl.study.results import Results
+from gtrxl.study.results import Results, load_results
 from gtrxl.study.search import Sample, Search
 from gtrxl.study.sources import Sources
-from gtrxl.study.spec import Planner, cell
+from gtrxl.study.spec import Planner, Trial, cell
 from gtrxl.study.tables import Record, Table, to_csv
 from gtrxl.study.widths import WIDTH
 
 
+@dataclass(repr=False)
 class Tuning(Results):
     """The results of the winners on their fresh seeds, and of the search that found them."""
 
-    def __init__(self, out: Path, samples: list[Record]) -> None:
-        super().__init__(out)
-        self.samples = samples
-        """tuning.csv: a row for each sample."""
-        self.winners = [row for row in samples if row["winner"]]
+    samples: list[Record]
+    """tuning.csv: a row for each sample."""
+
+    @property
+    def winners(self) -> list[Record]:
         """The row of each variant's best sample, on each task."""
+        return [row for row in self.samples if row["winner"]]
 
     def _winners(self) -> Table:
         keys = [key for key in self.samples[0] if key not in ("status", "winner", "error", "runs")]
@@ -62,10 +64,9 @@ def tune(
     The study has a `tune` table. The other arguments are those of `sweep`, and as there, a second
     call goes on where the first stopped.
     """
-    backend = scheduling.Backend(workers, executor, scheduler)
     folder = Path(out).expanduser().absolute()
-    source = replace(Source.of(study), defaults=store.read_defaults(folder))
-    searches = plan_searches(file := StudyFile(source))
+    planner = Planner(Source.of(study, store.read_defaults(folder)))
+    file, searches = planner.file, plan_searches(planner)
     for name in (store.SAMPLES, store.WINNERS):
         if (folder / name).exists() and not (folder / store.SEARCH).is_dir():
             raise UsageError(f"{folder} has a {name} that no tuning wrote: choose another folder")
@@ -80,83 +81,67 @@ def tune(
     options, budget, sources = searches[0].options, searches[0].budget, Sources(accept_changes)
     at_once = max(min(options.parallel, budget) * len(options.seeds), len(file.seeds))
     probes = [trial for search in searches for trial in search.probes]
-    with runner.working_in(folder, file.defaults, backend, probes, at_once * len(searches)) as pool:
-        with (
-            claim(index.out / store.LOCK),
-            scheduling.progress_bar("sample", budget * len(searches), 0, progress) as bar,
-        ):
+    opened = scheduling.open_executor(workers, executor, scheduler, at_once * len(searches))
+    with runner.working_in(folder, file.defaults, opened, probes) as pool:
+        total = budget * len(searches) * len(options.seeds)
+        with claim(index.out / store.LOCK), scheduling.progress_bar(total, 0, progress) as bar:
             for first in range(0, budget, options.parallel):
-                batch = _draw(searches, min(options.parallel, budget - first), draws, index)
-                _train(batch, index.out, sources, pool, bar)
-                options.require_among({key: None for search in searches for key in search.logged})
+                count = min(options.parallel, budget - first)
+                samples = [s.ask(draws.searches[s.key]) for s in searches for _ in range(count)]
+                for sample in samples:
+                    sample.trials = [index.locate(trial) for trial in sample.trials]
+                store.write_record(index.out / store.DRAWS, draws)
+                _train(samples, index.out, sources, pool, bar)
+                bar.n = total * (first + count) // budget  # with those that needed no training
+                logged = (key for s in searches for sample in s.samples for key in sample.logged)
+                options.require_among(dict.fromkeys(logged))
                 write_file(folder / store.SAMPLES, to_csv(_rows(searches)))
-                bar.update(len(batch))
         write_file(folder / store.WINNERS, to_json(table := _winners(file, searches), indent=2))
-        winners = Planner(StudyFile(replace(source, table=table))).study()
+        winners = Planner(replace(file.source, table=table)).study()
         runner.train_missing(*runner.find_missing(winners, folder), folder, sources, pool, progress)
-    return Tuning(folder, _rows(searches))
+    return Tuning(**vars(load_results(folder)), samples=_rows(searches))
 
 
-def plan_searches(file: StudyFile) -> list[Search]:
-    planner = Planner(file)
-    return [Search(planner, variant, task) for variant, task in file.pairs()]
+def plan_searches(planner: Planner) -> list[Search]:
+    return [Search(planner, variant, task) for variant, task in planner.file.pairs()]
 
 
-class Attempt(NamedTuple):
-    search: Search
-    sample: Sample
-    pruning: Pruning
-
-
-def _draw(
-    searches: list[Search], count: int, draws: store.Draws, index: store.Index
-) -> list[Attempt]:
-    batch = []
-    for search in searches:
-        pruning = search.pruning()
-        for _ in range(count):
-            sample = search.ask(draws.searches[search.key])
-            sample.trials = [index.locate(trial) for trial in sample.trials]
-            batch.append(Attempt(search, sample, pruning))
-    store.write_record(index.out / store.DRAWS, draws)
-    return batch
-
-
-def _train(batch: list[Attempt], out: Path, sources: Sources, pool: Executor, bar: tqdm) -> None:
+def _train(samples: list[Sample], out: Path, sources: Sources, pool: Executor, bar: tqdm) -> None:
     """A run stops where it falls behind, and goes on after all if its sample's mean did not."""
-    trials = [trial for attempt in batch for trial in attempt.sample.trials]
-    for first in (True, False):
-        batch = [attempt for attempt in batch if not _judge(*attempt, out, retry=first)]
-        lacking = {t.name: t for attempt in batch for t in attempt.sample.trials}.values()
-        todo = [t for t in lacking if not store.read_ending(store.run_dir(out, t.name)).settled]
-        rules = {t.name: attempt.pruning for attempt in batch for t in attempt.sample.trials}
-        if first:
-            sources.track(trials, todo, out)
-        scheduling.run(pool, todo, out, bar, rules if first else {})
-    for attempt in batch:
-        _judge(*attempt, out, retry=False)
+
+    def lacking(retry: bool = False) -> list[Trial]:
+        for sample in samples:
+            if sample.status == "pending":
+                _judge(sample, out, retry)
+        return store.unsettled((t for s in samples if s.status == "pending" for t in s.trials), out)
+
+    todo = lacking(retry=True)
+    sources.track([trial for sample in samples for trial in sample.trials], todo, out)
+    scheduling.run(pool, todo, out, bar, {t.name: s.pruning for s in samples for t in s.trials})
+    scheduling.run(pool, lacking(), out, bar)
+    lacking()
 
 
-def _judge(search: Search, sample: Sample, pruning: Pruning, out: Path, retry: bool) -> bool:
-    """End the sample if its folders say how it went, and return whether it has ended."""
-    if sample.status != "pending":
-        return True
+def _judge(sample: Sample, out: Path, retry: bool) -> None:
+    """End the sample if its folders say how it went. With `retry`, a crash does not end it."""
     folders = [store.run_dir(out, trial.name) for trial in sample.trials]
     runs, endings = list(map(store.read_trial, folders)), list(map(store.read_ending, folders))
-    sample.scores = pruning.scores(sample.trials[0].config, runs)
-    search.logged |= dict.fromkeys(key for run in runs for key in run)
+    sample.logged = [key for run in runs for key in run]
+    sample.scores = sample.pruning.scores(sample.trials[0].config, runs)
     failures = [ending for ending in endings if ending.diverged or (ending.error and not retry)]
-    if pruning.is_behind(sample.scores):
-        search.end(sample, "pruned")
+    if sample.pruning.is_behind(sample.scores):
+        sample.status = "pruned"
     elif 1 in sample.scores and math.isnan(sample.scores[1]):
-        search.end(sample, "failed", f"there is no {search.options.noun} in the steps that count")
+        sample.status = "failed"
+        sample.error = f"there is no {sample.pruning.measure.noun} in the steps that count"
     elif 1 in sample.scores:
-        search.end(sample, "done")
+        sample.status = "done"
     elif failures:
-        search.end(sample, "diverged" if failures[0].diverged else "failed", failures[0].error)
+        sample.status = "diverged" if failures[0].diverged else "failed"
+        sample.error = failures[0].error
     elif all(ending.settled for ending in endings):
-        search.end(sample, "failed", "the metrics of its runs end early: delete their folders")
-    return sample.status != "pending"
+        sample.status = "failed"
+        sample.error = "the metrics of its runs end early: delete their folders"
 
 
 def _rows(searches: list[Search]) -> list[Record]:

@@ -18,9 +18,11 @@ from gtrxl.errors import UsageError
 from gtrxl.storage.folder import read_metrics
 from gtrxl.storage.history import read_history
 from gtrxl.study import store, tuning
-from gtrxl.study.files import Source, StudyFile
-from gtrxl.study.pruning import Pruning
+from gtrxl.study.curves import Pruning
+from gtrxl.study.defaults import Defaults
+from gtrxl.study.files import Source
 from gtrxl.study.sources import Sources
+from gtrxl.study.spec import Planner
 from gtrxl.study.tuning import plan_searches
 from tests.study.conftest import TINY, Inline, faulty_study
 
@@ -134,13 +136,13 @@ def test_the_winners_keep_a_matched_width(tmp_path):
 
 
 def search_of(study):
-    return plan_searches(StudyFile(Source.of(study)))[0]
+    return plan_searches(Planner(Source.of(study, Defaults.today())))[0]
 
 
 def finish(search, drawn, score):
     sample = search.ask(drawn)
     sample.scores = dict.fromkeys((0.25, 0.5, 1), score(sample.settings))
-    search.end(sample, "done")
+    sample.status = "done"
     return sample
 
 
@@ -166,7 +168,7 @@ def test_by_default_a_late_learner_is_not_pruned():
         for _ in range(3):
             config = finish(search, drawn, lambda s: 0.5).trials[0].config
         late = {"global_step": steps, "losses/entropy": np.array([0.7, 0.7, 0.7, 0.1])}
-        scores = search.pruning().scores(config, [late])
+        scores = search.ask(drawn).pruning.scores(config, [late])
         assert scores == ({0.25: 0.7} if pruned else {1: 0.1})
 
 
@@ -175,10 +177,9 @@ def test_a_seed_that_falls_behind_goes_on_if_its_samples_mean_does_not(tmp_path)
     sample = search.ask([{RATE: 1.0}])
     runs = [gtrxl.train(trial.config, progress=False).metrics for trial in sample.trials]
     early = [run["losses/entropy"][0] for run in runs]
-    pruning = Pruning(search.options, {0.25: (np.mean(early) + max(early)) / 2})
+    sample.pruning = Pruning(search.options, {0.25: (np.mean(early) + max(early)) / 2})
     (tmp_path / store.LOCK).touch()
-    batch, bar = [tuning.Attempt(search, sample, pruning)], tqdm(disable=True)
-    tuning._train(batch, tmp_path, Sources(False), pool := Inline(), bar)
+    tuning._train([sample], tmp_path, Sources(False), pool := Inline(), tqdm(disable=True))
     assert [trial.seed for trial in pool.trials] == [7, 8, 7 + np.argmax(early)]
     assert sample.scores[1] == pytest.approx(np.mean([run["losses/entropy"][-1] for run in runs]))
 

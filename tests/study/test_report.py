@@ -189,9 +189,9 @@ def test_run_folders_are_grouped_by_what_differs(fake_sweep, tmp_path):
 def plain_runs(fake_sweep, tmp_path):
     """Finished runs of one config, of ten updates, each with these entries in its history."""
 
-    def write(*histories):
+    def write(*histories, **settings):
         base = {"env.id": "A-v0", "total_timesteps": 1000, "rollout.num_envs": 1}
-        base["rollout.num_steps"] = 100
+        base |= {"rollout.num_steps": 100} | settings
         out = fake_sweep({"seeds": range(len(histories)), "base": base}, lambda t: 10 + t.seed)
         runs = sorted((out / "trials").rename(tmp_path / "runs").iterdir())
         for run, entries in zip(runs, histories, strict=True):
@@ -228,6 +228,26 @@ def test_law_11_runs_are_pooled_only_if_all_but_the_seed_is_the_same(plain_runs)
         ("A-v0", "optimizer=sgd", pytest.approx(1.5)),
         ("A-v0", "after=B-v0 until update 5", pytest.approx(9.6)),  # none of B's returns
     ]
+
+
+@pytest.mark.parametrize(
+    ("key", "name", "labels"),
+    [
+        ("core.gate", "mine:Gate", "A-v0 gate=mine:Gate #{}"),
+        ("init_from", "/absent/source", "A-v0 init_from=/absent/source #{}"),
+        ("env.id", "mine:Maze", "mine:Maze #{} runs"),
+    ],
+)
+def test_law_11_runs_of_other_code_or_first_weights_are_not_pooled(plain_runs, key, name, labels):
+    def entry(code, logger="x", **more):
+        return {"own_code": {key: code * 12, "loggers[0]": logger}} | more
+
+    resumed = [entry("a", logger="y"), entry("a", logger="z", from_update=4)]
+    settings = {key: name, "loggers": ["mine:Logger"]}
+    runs = plain_runs([entry("a")], resumed, [entry("b")], **settings)
+    found = {f"{row['env']} {row['method']}": row["mean"] for row in report(runs).rows}
+    assert found == {labels.format("a" * 6): 10.5, labels.format("b" * 6): 12}
+    assert "#" not in repr(report(runs[:2]))
 
 
 def test_returns_over_different_numbers_of_episodes_are_not_compared(fake_sweep):

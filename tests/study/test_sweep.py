@@ -1,6 +1,6 @@
 import json
 import shutil
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from signal import SIGINT, SIGTERM, raise_signal
 
@@ -9,13 +9,15 @@ import pandas as pd
 import psutil
 import pytest
 from filelock import FileLock
+from tqdm import tqdm
 
 import gtrxl
 from gtrxl.cli.studies import sweep_command
 from gtrxl.errors import UsageError
 from gtrxl.storage.files import claim
 from gtrxl.storage.folder import read_run
-from gtrxl.study import jobs, load_results, report, store, sweep
+from gtrxl.study import jobs, load_results, report, scheduling, store, sweep
+from gtrxl.study.workers import Workers
 from tests.study.conftest import Inline, faulty_study
 
 
@@ -236,4 +238,28 @@ def test_a_folder_in_other_use_is_refused(tiny, tmp_path):
 
 
 def test_a_worker_that_cannot_see_the_folder_says_so(tmp_path):
-    assert "must share" in str(jobs.check([], tmp_path / "elsewhere"))
+    with pytest.raises(UsageError, match="must share"):
+        jobs.run_trials([], tmp_path / "elsewhere")
+
+
+def test_few_workers_compile_each_program(tmp_path):
+    class Uneven(Workers):
+        """Two workers in name only. The second is still at its first trial when the rest end."""
+
+        def __init__(self):
+            self.count, self.calls = 2, []
+
+        def submit(self, function, batch, *args):
+            self.calls.append((batch[0].config.core.kind, batch[0].seed, future := Future()))
+            for _, _, waiting in self.calls if len(self.calls) == 6 else []:
+                if not waiting.done():
+                    waiting.set_result([store.Ending("done")])
+            if len(self.calls) not in (2, 6):
+                future.set_result([store.Ending("done")])
+            return future
+
+    study = {"base": {"env.id": "A-v0"}, "seeds": range(3), "grid": {"core.kind": ["gru", "lstm"]}}
+    trials = sorted(gtrxl.Study.from_dict(study).trials, key=lambda trial: trial.seed)
+    scheduling.run(pool := Uneven(), trials, tmp_path, tqdm(disable=True), vmap_seeds=False)
+    order = [f"{kind}{seed}" for kind, seed, _ in pool.calls]
+    assert order == ["gru0", "lstm0", "gru1", "gru2", "lstm2", "lstm1"]

@@ -12,8 +12,7 @@ import gtrxl
 from gtrxl.nn import kernels
 from gtrxl.runs import lockstep
 from gtrxl.study import jobs, store, sweep
-from gtrxl.study.curves import Measure
-from gtrxl.study.pruning import Pruning
+from gtrxl.study.curves import Measure, Pruning
 from tests.helpers import Ragged, assert_close
 from tests.study.conftest import TINY, Inline, faulty_study
 
@@ -91,6 +90,6 @@ def test_by_default_it_is_for_jax_environments_on_an_accelerator(tmp_path, monke
             gymnasium, tmp_path / "out", executor=Inline(), progress=False, vmap_seeds=True
         )
     assert not done.failed
-    assert jobs.gain_by_vmap(trials, None) == [False, False]
+    assert jobs.gain_by_vmap(trials, None) == set()
     monkeypatch.setattr(kernels, "on_accelerator", lambda: True)
-    assert jobs.gain_by_vmap(trials, None) == [True, False]
+    assert jobs.gain_by_vmap(trials, None) == {trials[0].name}

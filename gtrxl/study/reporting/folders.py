@@ -3,6 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
@@ -10,15 +11,14 @@ from typing import Any
 
 import pandas as pd
 
-from gtrxl.config.files import flatten
 from gtrxl.errors import UsageError
 from gtrxl.storage import checkpoint, history
 from gtrxl.storage.folder import CHECKPOINTS, CONFIG, read_rows
-from gtrxl.storage.metrics import Metrics, as_arrays
+from gtrxl.storage.metrics import as_arrays
 from gtrxl.study import store
-from gtrxl.study.curves import last_step
-from gtrxl.study.identity import BOOKKEEPING, digest, hash_of, stored_config
-from gtrxl.study.results import Results
+from gtrxl.study.curves import last_step, steps_at
+from gtrxl.study.identity import BOOKKEEPING, hash_of, stored_config
+from gtrxl.study.results import Results, load_results
 from gtrxl.study.spec import Trial
 
 Paths = str | PathLike[str] | Iterable[str | PathLike[str]]
@@ -27,15 +27,15 @@ Folders = Paths | Mapping[str, Paths]
 
 def open_results(folders: Folders | Results) -> Results:
     if isinstance(folders, Results):
-        return Results(folders.dir)
-    with TemporaryDirectory() as scratch:
+        return load_results(folders.dir)
+    with TemporaryDirectory() as scratch:  # for runs that have no folder
         if isinstance(folders, Mapping):
             named = {str(name): _paths(paths, scratch) for name, paths in folders.items()}
         else:
             named = {"runs": (paths := _paths(folders, scratch))}
             if len(paths) == 1 and _is_sweep(paths[0]):
-                return Results(paths[0])
-        results = RunFolders({name: _runs(paths) for name, paths in named.items()})
+                return load_results(paths[0])
+        results = _as_results({name: _runs(paths) for name, paths in named.items()})
         if results.dir.is_relative_to(Path(scratch).resolve()):
             results.dir = Path("report").absolute()
         return results
@@ -50,43 +50,44 @@ class PlainRun:
         self.times = [row["time/elapsed"] for row in rows]
         self.metrics = as_arrays(history.on_last_task(rows, self.history, config.batch_size))
         updates = max(last_step(self.metrics) // config.batch_size, 1)
-        stretches = list(history.stretches(self.history, updates))
+        stretches = list(history.stretches(self.history, updates))  # latest first
         last = stretches[0][0] if stretches else checkpoint.latest_manifest(folder / CHECKPOINTS)
-        code, labels = last.get("own_code", {}), dict(last.get("own_parts") or {})
-        self.parts = {part: (labels[part] or f"own {part}", code.get(part)) for part in labels}
-        """The name and the hash of each part that was passed in code."""
+
+        names = config.imports() | ({"init_from": config.init_from} if config.init_from else {})
+        names |= {key: name or f"own {key}" for key, name in (last.get("own_parts") or {}).items()}
+        self.names = {key: name for key, name in names.items() if not key.startswith(BOOKKEEPING)}
+        """What each of the user's own parts is called, and the run that gave the first weights."""
+        self.hashes: dict[str, str] = {}
+        """Of their code, or of those weights, as last recorded."""
         earlier: dict[str, int] = {}
-        for entry, made in stretches[1:]:
-            theirs = entry.get("own_code", code)
-            if not history.same_task(entry, last) or (code and theirs != code):
+        for entry, made in stretches:
+            theirs = {k: x for k, x in entry.get("own_code", {}).items() if k in self.names}
+            self.hashes = theirs | self.hashes
+            if not (history.same_task(entry, last) and theirs.items() <= self.hashes.items()):
                 name = entry.get("own_parts", {}).get("env") or entry["env"]["id"]
                 earlier.setdefault(f"{name} #{hash_of([entry['env'], theirs])[:6]}", made[-1])
         self.earlier = "; ".join(f"{name} until update {n}" for name, n in earlier.items())
+        """The other tasks, or the other code, that it was trained on before it was resumed."""
 
-    def is_copy_of(self, other: "PlainRun") -> bool:
-        same_start = self.times == other.times[: len(self.times)]  # no two runs take the same time
-        return bool(self.times) and same_start and digest(self.config) == digest(other.config)
-
-    def describe(self, ambiguous: set[str]) -> None:
-        """Set `env` and `settings`, in which an ambiguous name of a part gets its hash."""
-        parts = {
-            part: f"{name} #{code[:6]}" if code and name in ambiguous else name
-            for part, (name, code) in self.parts.items()
-        }
-        self.own_env = parts.pop("env", None)
-        self.env = store.env_label(self.config, self.own_env)
-        skipped = ("seed", "env.id", "env.kwargs", *BOOKKEEPING, *self.config.ignored())
-        after = {"after": self.earlier} if self.earlier else {}
-        settings = flatten(self.config.to_dict()) | parts | after
-        self.settings = {
+    def entry(self, variant: str, ambiguous: set[str]) -> store.Entry:
+        """As a trial with all the settings of its method. An ambiguous name gets its hash."""
+        config, parts = self.config, dict(self.names)
+        for key, code in self.hashes.items():
+            if parts[key] in ambiguous:
+                parts[key] += f" #{code[:6]}"
+        skipped = ("seed", "env", "env.id", *BOOKKEEPING, *config.ignored())
+        settings = {
             key: value
-            for key, value in settings.items()
-            if value != {} and key not in skipped and not key.startswith("env.kwargs.")
+            for key, value in (config.flat() | parts).items()
+            if value != {} and key not in skipped and not key.startswith("env.kwargs")
         }
+        if self.earlier:
+            settings["after"] = self.earlier
+        trial = Trial(variant, config.seed, None, settings, config, str(self.folder))
+        return store.Entry.of(trial, parts)
 
     def ending(self) -> store.Ending:
-        config = self.config
-        if last_step(self.metrics) < config.num_updates * config.batch_size:
+        if last_step(self.metrics) < steps_at(self.config, 1):
             if self.history and self.history[-1].get("diverged"):
                 return store.Ending("failed", diverged=True, error="an update went non-finite")
             recorded = store.read_ending(self.folder)  # if it is a trial of some sweep
@@ -101,54 +102,48 @@ class PlainRun:
         return store.Ending.done(self.metrics, sum(sizes) or None)
 
 
-class RunFolders(Results):
-    """Runs by variant. The settings in which a variant's runs differ stand in for a grid."""
-
-    def __init__(self, variants: Mapping[str, list[Path]]) -> None:
-        if not (variants and all(variants.values())):
-            raise UsageError("there are no run folders to report")
-        self._runs = {str(f): PlainRun(f) for folders in variants.values() for f in folders}
-        parts = {part for run in self._runs.values() for part in run.parts.values()}
-        versions = Counter(name for name, _ in parts)
-        for run in self._runs.values():
-            run.describe({name for name in versions if versions[name] > 1})
-        entries, keys = [], dict[str, None]()
-        for variant, folders in variants.items():
-            runs = _each_once([self._runs[str(folder)] for folder in folders])
-            keys |= dict.fromkeys(varied := _varied(runs))
-            for run in runs:
-                settings = {key: value for key, value in run.settings.items() if key in varied}
-                trial = Trial(variant, run.config.seed, None, settings, run.config, str(run.folder))
-                entries.append(store.Entry.of(trial, run.own_env))
-        self.dir = Path(entries[0].name).parent / "report"
-        self._manifest = store.Manifest(list(keys), [], entries)
-        self.rows = [self._row(entry, self._runs[entry.name].ending()) for entry in entries]
-
-    def _metrics(self, name: str) -> Metrics:
-        return self._runs[name].metrics
+def _as_results(variants: Mapping[str, list[Path]]) -> Results:
+    """The settings in which a variant's runs differ stand in for a grid."""
+    if not (variants and all(variants.values())):
+        raise UsageError("there are no run folders to report")
+    runs = {str(f): PlainRun(f) for folders in variants.values() for f in folders}
+    versions = {(x, run.hashes.get(key)) for run in runs.values() for key, x in run.names.items()}
+    ambiguous = {name for name, count in Counter(x for x, _ in versions).items() if count > 1}
+    entries, keys = [], dict[str, None]()
+    for variant, folders in variants.items():
+        ours = _each_once([runs[str(f)].entry(variant, ambiguous) for f in folders], runs)
+        keys |= dict.fromkeys(varied := _varied(ours, runs))
+        entries += [
+            replace(entry, settings={k: x for k, x in entry.settings.items() if k in varied})
+            for entry in ours
+        ]
+    manifest = store.Manifest(list(keys), [], entries)
+    rows = [manifest.row(entry, runs[entry.name].ending()) for entry in entries]
+    out = Path(entries[0].name).parent / "report"
+    return Results(out, rows, manifest, {name: run.metrics for name, run in runs.items()})
 
 
-def _each_once(runs: list[PlainRun]) -> list[PlainRun]:
-    """Of a run's copies, and of runs with the same settings and seed, the one that got furthest."""
+def _each_once(entries: list[store.Entry], runs: Mapping[str, PlainRun]) -> list[store.Entry]:
+    """Of runs with the same settings and seed, the one that got furthest."""
     kept: dict[str, PlainRun] = {}
-    for run in sorted(runs, key=lambda run: (-len(run.times), -len(run.history))):
-        if not any(map(run.is_copy_of, kept.values())):
-            first = kept.setdefault(hash_of([run.config.seed, run.env, run.settings]), run)
-            if first is not run:
-                warnings.warn(
-                    f"{run.folder} is left out, since {first.folder} has the same settings and "
-                    "seed. If their code differs, pass a dict of folders by name",
-                    stacklevel=2,
-                )
-    return [run for run in runs if run in kept.values()]
+    for entry in sorted(entries, key=lambda entry: -len(runs[entry.name].times)):
+        run = runs[entry.name]
+        first = kept.setdefault(hash_of([entry.seed, entry.env, entry.settings]), run)
+        if run.times != first.times[: len(run.times)]:  # only a copy takes the very same times
+            warnings.warn(
+                f"{run.folder} is left out, since {first.folder} has the same settings and "
+                "seed. If their code differs, pass a dict of folders by name",
+                stacklevel=2,
+            )
+    return [entry for entry in entries if runs[entry.name] in kept.values()]
 
 
-def _varied(runs: list[PlainRun]) -> list[str]:
+def _varied(entries: list[store.Entry], runs: Mapping[str, PlainRun]) -> list[str]:
     """The keys that differ among the runs of one environment which read them."""
-    table = pd.DataFrame([{key: repr(x) for key, x in run.settings.items()} for run in runs])
-    table, envs = table.fillna("unset"), pd.Series([run.env for run in runs])
-    for row, run in enumerate(runs):
-        table.loc[row, run.config.ignored()] = None
+    table = pd.DataFrame([{key: repr(x) for key, x in entry.settings.items()} for entry in entries])
+    table, envs = table.fillna("unset"), pd.Series([entry.env for entry in entries])
+    for row, entry in enumerate(entries):
+        table.loc[row, runs[entry.name].config.ignored()] = None
     return list(table.columns[table.groupby(envs).nunique().max() > 1])
 
 

@@ -1,15 +1,13 @@
-"""Which runs a report takes together, and which it compares."""
+"""Each trial's score, and which trials a report takes together."""
 
 import math
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from gtrxl.errors import UsageError
 from gtrxl.storage.metrics import RETURN
 from gtrxl.study.curves import Measure, last_step
 from gtrxl.study.results import Results
@@ -61,9 +59,12 @@ class Group:
 
 
 def score_trials(results: Results, measure: Measure) -> pd.DataFrame:
-    """A row for each trial. One that diverged has the worst score seen in its environment."""
+    """A row for each trial. One that diverged has the worst score seen in its environment.
+
+    Trials with the same `draw` count once together: they are the seeds of one random sample.
+    """
     grid = results._manifest.grid_keys
-    short = shorten(key for key in grid if not key.startswith(("env.id", "env.kwargs")))
+    short = _short_names([key for key in grid if not key.startswith(("env.id", "env.kwargs"))])
     named = len({row["variant"] for row in results.rows}) > 1
     tasks = Counter(task for task, _ in {(row.get("task"), row["env"]) for row in results.rows})
     rows, logged = [], dict[str, None]()
@@ -78,8 +79,8 @@ def score_trials(results: Results, measure: Measure) -> pd.DataFrame:
             env = f"{env}, {entry.evaluation}"
         logged |= dict.fromkeys(metrics := results._metrics(row["run"]))
         place = {"env": env, "method": method, "draw": row.get("sample", index)}
-        scored = _score(row, metrics, measure)
-        rows.append(row | place | scored | {"settings": settings, "row": row})
+        values = {"settings": settings, "grid": {key: row[key] for key in grid}}
+        rows.append(row | place | values | _score(row, metrics, measure))
     measure.require_among(logged)
     trials = pd.DataFrame(rows)
     lowest = (measure.sign * trials[["score", "worst"]]).min(axis=1).groupby(trials.env)
@@ -90,52 +91,19 @@ def score_trials(results: Results, measure: Measure) -> pd.DataFrame:
 def _score(row: Record, metrics: dict[str, np.ndarray], measure: Measure) -> Record:
     done = row["status"] == "done"
     if measure.metric not in metrics or (done and last_step(metrics) != row["steps"]):
-        metrics = {}  # its end is lost
+        metrics = {}  # none, or cut short by damage
     needed = ("global_step", "time/elapsed", "charts/episod", "charts/running_", measure.metric)
     score = measure(metrics) if done else math.nan
-    stands_in = not math.isnan(score) and score != measure(metrics, ended_only=True)
+    unended = not math.isnan(score) and score != measure(metrics, ended_only=True)
     if done and (measure.metric, measure.score, measure.window) == (RETURN, "final", None):
         score = row["final_return"]  # as recorded, and so safe from damage to the metrics
     metrics = {key: values for key, values in metrics.items() if key.startswith(needed)}
     worst = measure.worst(metrics)
-    return {"score": score, "stands_in": stands_in, "worst": worst, "metrics": metrics}
+    return {"score": score, "unended": unended, "worst": worst, "metrics": metrics}
 
 
-def split(trials: pd.DataFrame, measure: Measure) -> list[Group]:
-    """The groups, by environment and then in the study's order."""
-    return [
-        Group(str(env), str(variant), str(method), ours, measure)
-        for env, in_env in trials.groupby("env", sort=False)
-        for (variant, method), ours in in_env.groupby(["variant", "method"], sort=False)
-    ]
-
-
-def shorten(keys: Iterable[str]) -> dict[str, str]:
+def _short_names(keys: list[str]) -> dict[str, str]:
     """Each dotted key's last word, unless another shares it or it says too little."""
     ends = {key: key.rpartition(".")[2] for key in keys}
-    counts = Counter(ends.values()) + Counter(["weight"])
+    counts = Counter([*ends.values(), "weight"])
     return {key: end if counts[end] == 1 else key for key, end in ends.items()}
-
-
-def check_baseline(baseline: str, groups: list[Group]) -> None:
-    names = dict.fromkeys([g.variant for g in groups] + [g.method for g in groups])
-    if baseline not in names:
-        raise UsageError(f"the baseline is {baseline!r}: expected {' or '.join(map(repr, names))}")
-
-
-def baseline_for(group: Group, groups: list[Group], baseline: str | None) -> Group | None:
-    """The one group of the baseline to compare with, in the same environment.
-
-    Where the baseline is a variant, it is the one that agrees on the grid keys that both read.
-    """
-    matches = [
-        other
-        for other in groups
-        if other.env == group.env
-        and (other.method == baseline or (other.variant == baseline and _agree(group, other)))
-    ]
-    return matches[0] if len(matches) == 1 and matches[0] is not group else None
-
-
-def _agree(a: Group, b: Group) -> bool:
-    return all(b.settings.get(key, value) == value for key, value in a.settings.items())

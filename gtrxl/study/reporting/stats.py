@@ -11,9 +11,7 @@ import numpy as np
 
 MIN_RUNS = 3  # in every stratum, for there to be an interval at all
 ENOUGH_RUNS = 5  # with fewer, a row says "too few"
-BOOTSTRAP_RUNS = (
-    6  # with fewer, even the runs' range holds their true median less than 95% of times
-)
+BOOTSTRAP_RUNS = 6  # with fewer, even their range holds the true median under 95% of the time
 RESAMPLES = 4000
 
 Strata = Sequence[np.ndarray]
