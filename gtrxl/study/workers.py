@@ -1,7 +1,8 @@
 """Local worker processes, as an `Executor`.
 
 Unlike in `ProcessPoolExecutor`, a worker that dies fails only the call it had, workers never
-import the caller's main module, and they stop when their parent does, however it ends.
+import the caller's main module, and they stop when their parent does, however it ends. Unlike in
+loky, a worker is not replaced, and its compiled code lost, when its memory grows.
 """
 
 import os
@@ -42,8 +43,13 @@ def core_ids() -> list[int]:
     return list(range(os.cpu_count() or 1))
 
 
+def shares(ids: list[Any], count: int) -> list[list[Any]]:
+    """Each worker's cores or cards. With fewer of them than workers, several have the same one."""
+    return [ids[i % max(len(ids), 1) :: count] for i in range(count)]
+
+
 def _search_path() -> list[str]:
-    """Ours without the current folder, from which only what a study names may be imported."""
+    """`sys.path` without the current folder, whose files must not stand in for libraries."""
     here, home = Path.cwd().resolve(), Path(machine.__file__).resolve().parents[1]
     return [str(entry) for entry in sys.path if here == home or Path(entry).resolve() != here]
 
@@ -52,10 +58,10 @@ class Workers(Executor):
     """`count` processes that share out cores and cards. Shutting down stops their calls."""
 
     def __init__(self, count: int) -> None:
-        self.count, shared = count, (core_ids(), machine.cards())
-        self._workers = [
-            _Worker(*(ids[i % max(len(ids), 1) :: count] for ids in shared)) for i in range(count)
-        ]
+        self.count = count
+        self._workers = list(
+            map(_Worker, shares(core_ids(), count), shares(machine.cards(), count))
+        )
         self._threads = ThreadPoolExecutor(count)
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
         for worker in self._workers:

@@ -25,13 +25,29 @@ class Inline(Executor):
     def __init__(self, after_trial=lambda: None):
         self.trials, self.after_trial = [], after_trial
 
+    def call(self, function, *args):
+        return function(*args)
+
     def submit(self, function, /, *args):
         future = Future()
-        future.set_result(function(*args))
+        future.set_result(self.call(function, *args))
         if function is jobs.run_trials:
             self.trials += args[0]
             self.after_trial()
         return future
+
+
+class Pretend(Inline):
+    """Checks and trains nothing, and leaves each trial's folder as that of a finished one."""
+
+    def call(self, function, trials, out=None, *rest):
+        if function is not jobs.run_trials:
+            return set()
+        for trial in trials:
+            folder = store.run_dir(out, trial.name)
+            write_file(folder / "config.json", json.dumps(trial.config.to_dict()))
+            store.write_record(folder / store.ENDING, store.Ending("done", final_return=0.0))
+        return [store.Ending("done")] * len(trials)
 
 
 def faulty_study(folder, seeds, faults):

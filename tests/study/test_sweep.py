@@ -15,10 +15,10 @@ import gtrxl
 from gtrxl.cli.studies import sweep_command
 from gtrxl.errors import UsageError
 from gtrxl.storage.files import claim
-from gtrxl.storage.folder import read_run
+from gtrxl.storage.folder import read_record
 from gtrxl.study import jobs, load_results, report, scheduling, store, sweep
 from gtrxl.study.workers import Workers
-from tests.study.conftest import Inline, faulty_study
+from tests.study.conftest import Inline, Pretend, faulty_study
 
 
 def test_failures_are_recorded_and_a_second_sweep_mends_what_it_can(tiny, tmp_path, capsys):
@@ -69,7 +69,7 @@ def test_ones_own_parts_are_swept_on_a_worker(tiny, tmp_path, monkeypatch):
     assert (metrics["losses/aux_seven"], metrics["losses/mine"]) == pytest.approx((7, 3))
     folder = store.run_dir(results.dir, row["run"])
     assert [(folder / name).read_text() for name in ("Logger", "OtherLogger")] == ["32", "32"]
-    arrays = read_run(folder)[1].arrays
+    arrays = read_record(folder).last.arrays
     assert not any(x.any() for x in arrays.values() if x.size == 1000)  # no weight moved
 
 
@@ -148,7 +148,7 @@ def test_an_interrupted_sweep_fails_no_trial_and_can_go_on(tiny, tmp_path):
 
 @pytest.mark.parametrize(("number", "stop"), [(SIGTERM, SystemExit), (SIGINT, KeyboardInterrupt)])
 def test_a_signal_leaves_the_table_true(tiny, tmp_path, number, stop):
-    pool = Inline(lambda: raise_signal(number))
+    pool = Pretend(lambda: raise_signal(number))
     with pytest.raises(stop):
         sweep({"base": tiny, "seeds": [0, 1]}, tmp_path, executor=pool, progress=False)
     assert pd.read_csv(tmp_path / "results.csv").status.tolist() == ["done", "pending"]
@@ -164,7 +164,7 @@ def test_law_11_trials_from_before_and_after_a_change_of_code_are_not_mixed(
 
     def trained(seeds, line="", **options):
         parts.write_text(parts.read_text() + line)
-        study, pool = {"base": base, "seeds": range(seeds)}, Inline()
+        study, pool = {"base": base, "seeds": range(seeds)}, Pretend()
         sweep(study, tmp_path / "out", executor=pool, progress=False, **options)
         return [trial.seed for trial in pool.trials]
 
@@ -197,7 +197,7 @@ def test_law_11_seeds_start_from_the_same_weights(tiny, tmp_path):
 
 
 def test_a_broken_executor_fails_the_remaining_trials(tiny, tmp_path):
-    class Breaking(Inline):
+    class Breaking(Pretend):
         def submit(self, function, /, *args):
             if self.trials:
                 raise RuntimeError("no more")

@@ -11,7 +11,8 @@ import pytest
 import gtrxl
 from gtrxl.nn import kernels
 from gtrxl.runs import lockstep
-from gtrxl.study import jobs, store, sweep
+from gtrxl.storage.files import write_file
+from gtrxl.study import jobs, scheduling, store, sweep
 from gtrxl.study.curves import Measure, Pruning
 from tests.helpers import Ragged, assert_close
 from tests.study.conftest import TINY, Inline, faulty_study
@@ -50,16 +51,19 @@ def weights(out, trial):
     return gtrxl.load(store.run_dir(out, trial.name), allow_import=True).agent.variables
 
 
-def test_each_seed_ends_as_it_would_alone_and_resumes_alone(tmp_path, batches):
-    apart, joined = (
-        sweep(STUDY, tmp_path / str(how), executor=Inline(), progress=False, vmap_seeds=how)
-        for how in (None, True)
-    )
+def test_each_seed_ends_as_it_would_alone_from_any_update_and_resumes_alone(tmp_path, batches):
+    trials = gtrxl.Study.from_dict(STUDY).trials
+    apart = sweep(STUDY, tmp_path / "None", executor=Inline(), progress=False)
+    ahead = next(t for t, row in zip(trials, apart.rows, strict=True) if not row["diverged"])
+    write_file(tmp_path / "True" / store.LOCK, "")
+    stop_halfway = {ahead.name: Pruning(Measure(metric="losses/entropy"), {0.5: math.inf})}
+    assert jobs.run_trials([ahead], tmp_path / "True", stop_halfway)[0].status == "pending"
+    joined = sweep(STUDY, tmp_path / "True", executor=Inline(), progress=False, vmap_seeds=True)
     assert batches == [4]
     diverged = [row["diverged"] for row in joined.rows]
     assert diverged == [row["diverged"] for row in apart.rows]
     assert set(diverged) == {True, False}
-    trials = gtrxl.Study.from_dict(STUDY).trials
+    assert {row["status"] for row in joined.rows if not row["diverged"]} == {"done"}
     for trial, failed in zip(trials, diverged, strict=True):
         assert_close(weights(tmp_path / "True", trial), weights(tmp_path / "None", trial), 1e-5)
         lines = (store.run_dir(tmp_path / "True", trial.name) / "metrics.jsonl").read_text()
@@ -69,27 +73,12 @@ def test_each_seed_ends_as_it_would_alone_and_resumes_alone(tmp_path, batches):
     assert run.metrics["global_step"].tolist() == [8, 16, 24, 32, 40, 48]
 
 
-def test_seeds_at_different_updates_go_on_together(tmp_path, batches):
-    study = {"seeds": [0, 1], "base": TINY}
-    first, second = gtrxl.Study.from_dict(study).trials
-    (tmp_path / store.LOCK).touch()
-    stop_halfway = {first.name: Pruning(Measure(), {0.5: math.inf})}
-    assert jobs.run_trials([first], tmp_path, stop_halfway)[0].status == "pending"
-    assert [x.status for x in jobs.run_trials([first, second], tmp_path)] == ["done", "done"]
-    assert batches == [2]
-    for trial in (first, second):
-        alone = gtrxl.train(trial.config, progress=False)
-        assert_close(weights(tmp_path, trial), alone.agent.variables, 1e-5)
-
-
 def test_by_default_it_is_for_jax_environments_on_an_accelerator(tmp_path, monkeypatch):
     gymnasium = faulty_study(tmp_path, [0, 1], [])
     trials = [gtrxl.Study.from_dict(study).trials[0] for study in (STUDY, gymnasium)]
     with pytest.warns(UserWarning, match="vmap needs a JAX environment"):
-        done = sweep(
-            gymnasium, tmp_path / "out", executor=Inline(), progress=False, vmap_seeds=True
-        )
-    assert not done.failed
+        batches = scheduling._batches(Inline(), gtrxl.Study.from_dict(gymnasium).trials, True)
+    assert [len(batch) for batch in batches] == [1, 1]
     assert jobs.gain_by_vmap(trials, None) == set()
     monkeypatch.setattr(kernels, "on_accelerator", lambda: True)
     assert jobs.gain_by_vmap(trials, None) == {trials[0].name}

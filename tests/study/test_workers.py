@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from gtrxl import machine
-from gtrxl.study.workers import WorkerDied, Workers, core_ids, default_count
+from gtrxl.study.workers import WorkerDied, Workers, core_ids, default_count, shares
 
 
 def test_a_dead_worker_fails_only_its_own_call():
@@ -25,20 +25,19 @@ def test_a_dead_worker_fails_only_its_own_call():
 
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="this system pins no process")
 @pytest.mark.skipif(len(core_ids()) < 2, reason="needs two cores")
-def test_workers_share_out_the_cores():
+def test_each_worker_is_given_its_cores_and_cards(monkeypatch):
+    monkeypatch.setattr(machine, "cards", lambda: ["4", "5", "7"])
     with Workers(2) as pool:
         a, b = (pool.submit(core_ids).result() for _ in range(2))
-    assert sorted(a + b) == core_ids()
+        cards = [pool.submit(os.getenv, "CUDA_VISIBLE_DEVICES").result() for _ in range(2)]
+    assert (sorted(a + b), cards) == (core_ids(), ["4,7", "5"])
 
 
-@pytest.mark.parametrize(
-    ("count", "shares"), [(3, ["4", "5", "7"]), (2, ["4,7", "5"]), (4, ["4", "5", "7", "4"])]
-)
-def test_workers_share_out_the_cards(count, shares, monkeypatch):
+def test_there_is_a_worker_for_each_card_and_more_workers_share_them(monkeypatch):
     monkeypatch.setattr(machine, "cards", lambda: ["4", "5", "7"])
-    with Workers(count) as pool:
-        assert [pool.submit(os.getenv, "CUDA_VISIBLE_DEVICES").result() for _ in shares] == shares
     assert default_count() == 3
+    assert shares(machine.cards(), 3) == [["4"], ["5"], ["7"]]
+    assert shares(machine.cards(), 4) == [["4"], ["5"], ["7"], ["4"]]
 
 
 def test_workers_stop_when_their_parent_is_killed():

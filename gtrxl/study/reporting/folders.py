@@ -55,7 +55,7 @@ class PlainRun:
 
         names = config.imports() | ({"init_from": config.init_from} if config.init_from else {})
         names |= {key: name or f"own {key}" for key, name in (last.get("own_parts") or {}).items()}
-        self.names = {key: name for key, name in names.items() if not key.startswith(BOOKKEEPING)}
+        self.names = {key: name for key, name in names.items() if not key.startswith("loggers")}
         """What each of the user's own parts is called, and the run that gave the first weights."""
         self.hashes: dict[str, str] = {}
         """Of their code, or of those weights, as last recorded."""
@@ -63,7 +63,9 @@ class PlainRun:
         for entry, made in stretches:
             theirs = {k: x for k, x in entry.get("own_code", {}).items() if k in self.names}
             self.hashes = theirs | self.hashes
-            if not (history.same_task(entry, last) and theirs.items() <= self.hashes.items()):
+            comparable = entry.get("python") == last.get("python")  # the hashes are of bytecode
+            edited = comparable and not theirs.items() <= self.hashes.items()
+            if edited or not history.same_task(entry, last):
                 name = entry.get("own_parts", {}).get("env") or entry["env"]["id"]
                 earlier.setdefault(f"{name} #{hash_of([entry['env'], theirs])[:6]}", made[-1])
         self.earlier = "; ".join(f"{name} until update {n}" for name, n in earlier.items())
