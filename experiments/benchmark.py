@@ -28,7 +28,8 @@ COLUMNS = {
     "peak, MB": ("peak_memory_mb", ",.0f"),
 }
 EPISODES = {"long-20": 20, "long-400": 400}  # the long shape, with episodes of about this length
-CASES = [*SHAPES, *EPISODES, "result"]
+CASES = [*SHAPES, *EPISODES, "general", "result"]
+GENERAL = f"{SHAPES['small']} --preset general --set env.id=gtrxl/RepeatAfterMe-v0"
 # An answer is paid at once, so no trainer needs to look further ahead.
 SOLVING = f"{SHAPES['small']} --learning-rate 1e-3 --gamma 0"
 
@@ -44,7 +45,8 @@ def peer(name: str) -> str:
 
 
 def speed(case: str, commands: dict[str, str], repeats: int) -> Rows:
-    flags = SHAPES.get(case) or f"{SHAPES['long']} --episode-length {EPISODES[case]}"
+    long = {name: f"{SHAPES['long']} --episode-length {n}" for name, n in EPISODES.items()}
+    flags = (SHAPES | long | {"general": GENERAL})[case]
     rows = contest({name: f"{command} {flags}" for name, command in commands.items()}, repeats)
     lines = [[name, *(format(x[k], f) for k, f in COLUMNS.values())] for name, x in rows.items()]
     print(table([case, *COLUMNS], lines), end="\n\n", flush=True)
@@ -89,6 +91,7 @@ def main() -> None:
     parser.add_argument("--cases", "--shapes", nargs="+", choices=CASES, default=CASES)
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--num-devices", default="auto", help="of a second gtrxl runner")
+    parser.add_argument("--no-light", action="store_true", help="leave out the cheaper model")
     parser.add_argument("--peers", action="store_true")
     parser.add_argument("--against", type=Path, metavar="CHECKOUT")
     parser.add_argument("--also", action="append", default=[], metavar="NAME=COMMAND")
@@ -99,7 +102,9 @@ def main() -> None:
 
     cores, many = len(os.sched_getaffinity(0)), f"{OURS} --set num_devices={args.num_devices}"
     both = {"gtrxl": OURS, f"gtrxl, {args.num_devices}": many}
-    ours = both | {f"gtrxl, {args.num_devices}, light": f"{many} {LIGHT}"}
+    ours = both | (
+        {} if args.no_light else {f"gtrxl, {args.num_devices}, light": f"{many} {LIGHT}"}
+    )
     if args.against:
         other = f"env {shlex.quote(f'PYTHONPATH={args.against.resolve()}')} {OURS}"
         ours[args.against.name] = other

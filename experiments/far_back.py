@@ -28,7 +28,7 @@ def stages(out: Path, position: str, seed: int) -> Iterator[gtrxl.Agent]:
         settings: dict[str, Any] = {"preset": "cue", "env.id": ENV, "seed": seed}
         settings |= {"env.kwargs.length": length, "total_timesteps": steps, "init_from": before}
         settings |= {"core.position": position, "core.memory_length": length}
-        settings |= {"rollout.num_steps": length + 1}
+        settings |= {"rollout.num_steps": length + 1, "inputs.normalize_obs": False}
         if (before := out / f"{position}-{seed}-{length}").exists():
             yield gtrxl.resume(before, progress=False).agent
         else:

@@ -11,7 +11,8 @@ import jax
 
 import gtrxl
 from gtrxl.envs import JaxEnv, TimeStep
-from gtrxl.envs.factory import open_env
+from gtrxl.config.schema import EnvConfig
+from gtrxl.envs.factory import open_as
 
 
 class Unended:
@@ -32,7 +33,7 @@ def main() -> None:
     parser.add_argument("--num-envs", type=int, default=64)
     parser.add_argument("--repeats", type=int, default=8)
     args = parser.parse_args()
-    if (env := open_env(args.id, {}, None).jax_env) is None:
+    if (env := open_as(EnvConfig(action_mask_key=None), args.id, {}).jax_env) is None:
         parser.error(f"{args.id} is no JAX environment")
     config = gtrxl.Config.from_dict({"rollout.num_envs": args.num_envs, "core.num_layers": 1})
     envs = {"none": Unended(env), "when needed": env}

@@ -1,4 +1,4 @@
-"""Time `gtrxl.train` on CartPole. It runs with any release of gtrxl."""
+"""Time `gtrxl.train` on CartPole, unless `env.id` is set. It runs with any release of gtrxl."""
 
 import argparse
 import json
@@ -14,6 +14,11 @@ from gtrxl.tasks.control import CartPole
 
 
 def make_config(args: argparse.Namespace) -> Config:
+    if args.preset:  # whose own shape takes the place of the flags'
+        config = Config.from_dict({"preset": args.preset, "total_timesteps": 10**9})
+        args.num_envs, args.num_steps = config.rollout.num_envs, config.rollout.num_steps
+        return config.updated(dict(args.set))
+
     def picked(*names: str) -> dict[str, float]:
         return {name: getattr(args, name) for name in names}
 
@@ -43,6 +48,7 @@ def main() -> None:
     parser = protocol.parser(__doc__)
     parser.add_argument("--set", type=setting, nargs="+", action="extend", default=[])
     parser.add_argument("--episode-length", type=int, help="by default they grow as it learns")
+    parser.add_argument("--preset")
     args, began = parser.parse_args(), time.perf_counter()
     config, length = make_config(args), args.episode_length
     if args.solve is not None:
