@@ -10,8 +10,8 @@ from typing import Any
 import jax
 
 import gtrxl
-from gtrxl.envs import JaxEnv, TimeStep
 from gtrxl.config.schema import EnvConfig
+from gtrxl.envs import JaxEnv, TimeStep
 from gtrxl.envs.factory import open_as
 
 

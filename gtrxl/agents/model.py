@@ -163,9 +163,10 @@ class Model:
         history = history.reset(observation.episode_start)
         inputs = _serve(history, self.step_views, observation.obs)
         mutable = ["intermediates"] if traced else []
-        ((policy, value), cache, record), sown = self.network.apply(
+        (out, cache, record), sown = self.network.apply(
             variables, inputs, cache, history.position == 0, method="step", mutable=mutable
         )
+        policy, value = Output.of(out)
         policy = self._masked(policy, observation.mask)
         if deterministic:
             sample = policy.mode()
@@ -190,8 +191,8 @@ class Model:
         """The value of seeing `obs` next, in the same episode."""
         served = _serve(history, self.views, obs)
         inputs = as_sequence(served) | {"memory": served["memory"]}
-        (_, value), _ = self.network.apply(variables, *self._arguments(inputs, None, None))
-        return value[:, 0]
+        out = self.network.apply(variables, *self._arguments(inputs, None, None))[0]
+        return Output.of(out).value[:, 0]
 
     def statistics(self, variables: PyTree, batch: SequenceBatch) -> PyTree:
         """The `batch_stats` after the network has seen a batch."""

@@ -76,18 +76,23 @@ def test_what_cannot_be_honoured_is_refused(settings, parts, message):
         jax.eval_shape(one_update, jax.random.key(0))
 
 
-def test_a_network_may_return_a_pair_but_then_has_no_features():
-    class Pair(gtrxl.Network):
-        def _heads(self, *args):
-            policy, value = super()._heads(*args)
-            return policy, value
+@pytest.mark.parametrize("with_features", [True, False])
+def test_a_network_may_return_a_tuple(with_features):
+    class Own(gtrxl.Network):
+        def _heads(self, ys, *args):
+            policy, value = super()._heads(ys, *args)
+            return (policy, value, ys[0]) if with_features else (policy, value)
 
     def network(config, spec):
         usual = gtrxl.build_network(config, spec)
-        return Pair(usual.encoder, usual.core, usual.policy, usual.value)
+        return Own(usual.encoder, usual.core, usual.policy, usual.value)
 
-    trainer = gtrxl.Trainer(tiny(NONE), env=Ragged(), network=network)
+    aux = {"aux.reward": {}}
+    trainer = gtrxl.Trainer(
+        tiny(NONE | (aux if with_features else {})), env=Ragged(), network=network
+    )
     _, metrics = jax.eval_shape(lambda key: trainer.step(trainer.init(key)), jax.random.key(0))
-    assert "losses/value_loss" in metrics
-    with pytest.raises(UsageError, match="reads the network's features, and it returns none"):
-        gtrxl.Trainer(tiny(NONE | {"aux.reward": {}}), env=Ragged(), network=network)
+    assert ("losses/aux_reward" in metrics) == with_features
+    if not with_features:
+        with pytest.raises(UsageError, match="reads the network's features, and it returns none"):
+            gtrxl.Trainer(tiny(NONE | aux), env=Ragged(), network=network)
