@@ -3,13 +3,16 @@
 Names are imported on first use, so `from gtrxl import GTrXL` does not load the trainer.
 """
 
+import ast
+import inspect
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from gtrxl.signals import deferred_signals
 from gtrxl.version import __version__  # noqa: F401
 
-if TYPE_CHECKING:  # for type checkers and editors
+if TYPE_CHECKING:  # the one list of public names: editors read it, and so does `_HOMES`
     from gtrxl.agents.agent import Agent  # noqa: F401
     from gtrxl.agents.build import build_network  # noqa: F401
     from gtrxl.agents.evaluation import evaluate, probe_memory  # noqa: F401
@@ -23,38 +26,18 @@ if TYPE_CHECKING:  # for type checkers and editors
     from gtrxl.study import Study, report, sweep, tune  # noqa: F401
     from gtrxl.training.trainer import Trainer  # noqa: F401
 
-_HOMES = {
-    "Agent": "agents.agent",
-    "Config": "config.schema",
-    "DivergedError": "errors",
-    "GTrXL": "nn",
-    "Interrupted": "errors",
-    "Memory": "nn",
-    "Network": "agents.network",
-    "Run": "runs.run",
-    "Study": "study",
-    "Trainer": "training.trainer",
-    "UsageError": "errors",
-    "build_network": "agents.build",
-    "evaluate": "agents.evaluation",
-    "export": "agents.export",
-    "load": "runs.run",
-    "probe_memory": "agents.evaluation",
-    "report": "study",
-    "resume": "runs.start",
-    "sweep": "study",
-    "train": "runs.start",
-    "tune": "study",
-}
+_SOURCE = ast.parse(inspect.getsource(sys.modules[__name__]))
+_IMPORTS: Any = next(node.body for node in _SOURCE.body if isinstance(node, ast.If))
+_HOMES = {alias.name: line.module for line in _IMPORTS for alias in line.names}
 _PACKAGES = ("algorithms", "data", "envs", "nn", "ppo", "study", "tasks", "testing", "viz")
-__all__ = list(_HOMES)
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
     if name not in (*_HOMES, *_PACKAGES):
         raise AttributeError(f"module 'gtrxl' has no attribute {name!r}")
     with deferred_signals() as stop:  # Ctrl-C in the midst of importing JAX is lost, or crashes
-        module = import_module(f"gtrxl.{_HOMES.get(name, name)}")
+        module = import_module(_HOMES.get(name, f"gtrxl.{name}"))
         stop.poll()
     globals()[name] = getattr(module, name) if name in _HOMES else module
     return globals()[name]

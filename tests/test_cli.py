@@ -135,6 +135,13 @@ def test_an_id_may_follow_a_list(cli, tmp_path, flag):
     assert config(flag)["env"]["id"] is None
 
 
+def test_the_printed_config_of_a_warm_start_has_the_sources_network(cli):
+    source = Path(__file__).parent / "formats/v2"
+    printed = json.loads(cli(f"train --init-from {source} --print-config")[1])
+    assert printed["core"]["embed_dim"] == Config.from_file(source / "config.json").core.embed_dim
+    assert printed["core"]["embed_dim"] != Config().core.embed_dim
+
+
 def test_a_received_folder_runs_no_code_but_a_typed_name_is_found(tmp_path):
     shutil.copytree(Path(__file__).parent / "formats/v2", tmp_path, dirs_exist_ok=True)
     (tmp_path / "jax_plugins").mkdir()

@@ -39,6 +39,8 @@ def export(agent: Agent, out: PathLike) -> Path:
     `action`, `logits` or `mean` and `log_std`, `value` and `next_state_*` come out. The file's
     metadata says how to turn each text into its input.
     """
+    if not isinstance(agent, Agent):
+        raise UsageError(f"export takes an agent, such as run.agent, but got {agent!r:.80}")
     path = output_file(out, ".onnx")
     require_packages("export", "jax2onnx", "onnxruntime")
     step = NamedStep(_in_float32(agent))

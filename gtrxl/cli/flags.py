@@ -14,9 +14,7 @@ from gtrxl.errors import UsageError
 FIELDS = fields(Config)
 LISTS = {key for key, field in FIELDS.items() if get_origin(field.annotation) is tuple}
 SWITCHES = {key for key, f in FIELDS.items() if bool in (f.annotation, *get_args(f.annotation))}
-POSITIONS: dict[str, Any] = dict.fromkeys(["true", "yes", "on", "1"], True) | {"auto": "auto"}
-POSITIONS |= dict.fromkeys(["false", "no", "off", "0"], False)
-IMPORTED = re.compile(r"[\w.]+:[\w.]+")
+SWITCH_WORDS = ("true", "false", "yes", "no", "on", "off", "1", "0", "auto")
 USUAL_ITEM = re.compile(r"(?i:tensorboard|wandb|mlflow)|[a-z_\d./]+|(encoder|core)[./].*")
 
 
@@ -52,24 +50,24 @@ def take_id(settings: dict[str, Any], required: bool) -> str | None:
 
     A word that could also be an item, such as module:Name, is the id only if one is `required`.
     """
-    lists = {
-        key: items
-        for key, items in settings.items()
-        if key in LISTS and isinstance(items, list) and items and isinstance(items[-1], str)
-    }
+    lists = {key: x for key, x in settings.items() if key in LISTS and isinstance(x, list) and x}
     found = [items for key, items in lists.items() if not _can_be_item(key, items[-1])]
     if required and not found:
-        found = [x for x in lists.values() if x[1:] and not USUAL_ITEM.fullmatch(x[-1])]
+        ends_in_word = (x for x in lists.values() if len(x) > 1 and isinstance(x[-1], str))
+        found = [items for items in ends_in_word if not USUAL_ITEM.fullmatch(items[-1])]
     return found[-1].pop() if found else None
 
 
-def _can_be_item(key: str, word: str) -> bool:
+def _can_be_item(key: str, word: Any) -> bool:
+    if not isinstance(word, str):
+        return True
     if key == "freeze":
         from gtrxl.envs.suites import SUITES
 
         in_suite = word.partition("/")[0] in {"gtrxl", "ALE", *SUITES}
         return not in_suite and bool(re.fullmatch(r"[\w./]+", word))
-    return key == "loggers" and bool(USUAL_ITEM.fullmatch(word) or IMPORTED.fullmatch(word))
+    is_imported = re.fullmatch(r"[\w.]+:[\w.]+", word)
+    return key == "loggers" and bool(is_imported or USUAL_ITEM.fullmatch(word))
 
 
 def _setting(key: str, words: list[str]) -> tuple[str, Any, int]:
@@ -82,8 +80,7 @@ def _setting(key: str, words: list[str]) -> tuple[str, Any, int]:
     values = [parse_value(word) for word in words]
     numbers = next((i for i, v in enumerate(values) if not isinstance(v, int | float)), len(values))
     if key in SWITCHES:
-        given = bool(words) and words[0].lower() in POSITIONS
-        return key, POSITIONS[words[0].lower()] if given else True, given
+        return (key, words[0], 1) if words and words[0].lower() in SWITCH_WORDS else (key, True, 0)
     if key in LISTS and not (values and isinstance(values[0], list)):
         items = values[:numbers]
         if key == "encoder.conv_filters":

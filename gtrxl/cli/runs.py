@@ -16,7 +16,7 @@ from gtrxl.config.files import flatten, merge, parse_value, read_file
 from gtrxl.config.presets import PRESETS
 from gtrxl.config.schema import Config
 from gtrxl.errors import UsageError
-from gtrxl.storage import folder
+from gtrxl.storage.source import with_source
 
 
 def train_command(argv: list[str]) -> int:
@@ -39,7 +39,7 @@ def train_command(argv: list[str]) -> int:
     named |= {"preset": args.preset} if args.preset else {}
     config = Config.from_dict(merge(from_file, named | flatten(settings)))
     if args.print_config:
-        print(json.dumps(config.to_dict(), indent=2))
+        print(json.dumps(with_source(config).to_dict(), indent=2))
         return 0
     if config.env.id is None:
         raise UsageError("name an environment, as in `gtrxl train CartPole-v1`, or set env.id")
@@ -81,8 +81,7 @@ def plot_command(argv: list[str]) -> int:
     args = parser.parse_args(argv)
     from gtrxl.viz import plot_curve
 
-    runs = {name: folder.read_metrics(name) for name in args.run_dirs}
-    figure = plot_curve(runs, args.key)
+    figure = plot_curve(args.run_dirs, args.key)
     out = Path(args.out or Path(args.run_dirs[0], "curve.png"))
     try:
         out.parent.mkdir(parents=True, exist_ok=True)

@@ -20,12 +20,12 @@ MAX_DEPTH = 16
 MAX_VALUES = 100_000  # counted with YAML's aliases expanded
 MAX_CHARACTERS = 2**24  # likewise, with each value under its whole dotted key
 KWARGS = re.compile(r"[._-]kwargs\.")  # what follows it in a key is someone else's name
-OPEN_TABLE = re.compile(r".*[._]kwargs|aux(\.\w+)?")  # whose being empty says something
+OPEN_TABLE = re.compile(r".*[._]kwargs|aux(\.\w+)?")  # tables that `{}` clears
 
 
 def read_file(path: str | PathLike[str], max_bytes: int = MAX_BYTES) -> dict[str, Any]:
     """The table in a TOML, YAML or JSON file."""
-    path = Path(path)
+    path = Path(path).expanduser()
     parse: dict[str, Any] = {".toml": _toml, ".yaml": _yaml, ".yml": _yaml, ".json": _json}
     try:
         if path.suffix.lower() not in parse:
@@ -49,11 +49,14 @@ def read_file(path: str | PathLike[str], max_bytes: int = MAX_BYTES) -> dict[str
 
 def parse_value(text: str) -> Any:
     """A value typed on a command line: a number, a boolean, a list, a table or else text."""
+    if text in ("None", "null"):
+        return None
     try:
         value = _yaml(text)
     except yaml.YAMLError:
         return text
-    return None if text in ("None", "null") else text if value is None else value
+    # Outside brackets and quotes, YAML's marks are text: "go to: red" is no table.
+    return value if isinstance(value, int | float) or text.startswith(tuple("[{'\"")) else text
 
 
 def flatten(table: Mapping[str, Any]) -> dict[str, Any]:
@@ -61,6 +64,10 @@ def flatten(table: Mapping[str, Any]) -> dict[str, Any]:
 
     Names under `kwargs` are someone else's, so they stay as they are.
     """
+    if not isinstance(table, Mapping):
+        raise UsageError(
+            f"expected a dict of settings, but got {table!r:.80}. Config.from_file reads a file"
+        )
     check_extent(table)
     return _unique(_walk(table, ""))
 
@@ -70,20 +77,21 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
 
     The `kwargs` of a part go if `changes` empties them, or names another part.
     """
-    gone = {key for key in changes if OPEN_TABLE.fullmatch(key) or KWARGS.search(key)}
+    cleared = {key for key in changes if OPEN_TABLE.fullmatch(key) or KWARGS.search(key)}
     for key, value in changes.items():
         if not (kwargs := _kwargs_of(key)):
             continue
-        unset = key.split(".")[1] if key.startswith("aux.") else None  # what a kind stands for then
-        if _spelled(base.get(key) or unset) not in (None, _spelled(value or unset)):
-            gone.add(kwargs)
+        default = key.split(".")[1] if key.startswith("aux.") else None  # aux.NAME.kind is NAME
+        before, after = _spelled(base.get(key) or default), _spelled(value or default)
+        if before not in (None, after):
+            cleared.add(kwargs)
             if key == "env.id" and not base.get("eval.env.id"):  # they are changes to env.kwargs
-                gone.add("eval.env.kwargs")
-    tables = {table for key in changes for table in _path_to(key)}
+                cleared.add("eval.env.kwargs")
+    tables = {table for key in changes for table in _path_to(key)}  # no plain value may stay there
     kept = {
         key: value
         for key, value in base.items()
-        if gone.isdisjoint(_path_to(key)) and (key not in tables or isinstance(value, Mapping))
+        if cleared.isdisjoint(_path_to(key)) and (key not in tables or isinstance(value, Mapping))
     }
     return kept | dict(changes)
 
@@ -117,19 +125,23 @@ def _spelled(name: Any) -> str | None:
 def _walk(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for name, value in table.items():
         key = f"{prefix}{name}".strip()
-        ours = found.end() if (found := KWARGS.search(key)) else len(key)
+        in_kwargs = KWARGS.search(key)
+        ours = in_kwargs.end() if in_kwargs else len(key)
         key = key[:ours].lower().replace("-", "_") + key[ours:]
-        key += ".id" if key == "eval.env" and isinstance(value, str) else ""
-        if not isinstance(value, Mapping):
-            yield key, value
-        elif _can_be_dotted(value) if found else value or not OPEN_TABLE.fullmatch(key):
+        if key == "eval.env" and isinstance(value, str):
+            key = "eval.env.id"
+        if isinstance(value, Mapping) and _becomes_dotted(key, value):
             yield from _walk(value, f"{key}.")
         else:
             yield key, value
 
 
-def _can_be_dotted(table: Mapping[Any, Any]) -> bool:
-    return bool(table) and all(isinstance(k, str) and re.fullmatch(r"[^.\s]+", k) for k in table)
+def _becomes_dotted(key: str, table: Mapping[Any, Any]) -> bool:
+    """A table stays one value if it clears another, or if dots could not spell its names."""
+    if KWARGS.search(key):
+        is_word = (isinstance(name, str) and re.fullmatch(r"[^.\s]+", name) for name in table)
+        return bool(table) and all(is_word)
+    return bool(table) or not OPEN_TABLE.fullmatch(key)
 
 
 _TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels"

@@ -85,6 +85,6 @@ def explain(error: ValidationError) -> list[str]:
         if problem["type"] == "value_error" and isinstance(problem["input"], dict):
             lines.append(message)  # a rule over several keys names them itself
         else:
-            key = ".".join(str(part) for part in problem["loc"][:3] if "<" not in str(part))
+            key = ".".join(str(part) for part in problem["loc"][:3])
             lines.append(f"{key} is {problem['input']!r:.200}: {message.replace('tuple', 'list')}")
     return lines

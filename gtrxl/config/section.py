@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -10,12 +10,11 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
-    Discriminator,
     Field,
     JsonValue,
-    Tag,
-    TypeAdapter,
+    ValidationError,
     ValidationInfo,
+    WrapValidator,
     field_validator,
 )
 from pydantic.fields import FieldInfo
@@ -33,33 +32,27 @@ Weight = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Kwargs = dict[str, JsonValue]
 
-_ONE, _PAIR = Tag("<one>"), Tag("<pair>")
-_EITHER = Discriminator(lambda value: (_PAIR if isinstance(value, list | tuple) else _ONE).tag)
-SizeOrAuto = Annotated[
-    Annotated[Size, Tag("<size>")] | Annotated[Literal["auto"], Tag("<auto>")],
-    Discriminator(
-        lambda x: {"auto": "<auto>"}.get(x) if isinstance(x, str) else "<size>",
-        custom_error_type="size_or_auto",
-        custom_error_message="expected a number or 'auto'",
-    ),
-]
+
+def _expected(what: str) -> WrapValidator:
+    """One message for a union of types, where pydantic would give one for each."""
+
+    def check(value: Any, validate: Callable[[Any], Any]) -> Any:
+        try:
+            return validate(value.strip().lower() if isinstance(value, str) else value)
+        except ValidationError:
+            raise ValueError(f"expected {what}") from None
+
+    return WrapValidator(check)
+
+
+SizeOrAuto = Annotated[Size | Literal["auto"], _expected("a whole number above 0, or auto")]
+SwitchOrAuto = Annotated[bool | Literal["auto"], _expected("true, false or auto")]
 ScheduledWeight = Annotated[
-    Annotated[Weight, _ONE] | Annotated[tuple[Weight, Weight], _PAIR], _EITHER
+    Weight | tuple[Weight, Weight], _expected("a number of 0 or more, or two: [start, end]")
 ]
 ScheduledPositive = Annotated[
-    Annotated[Positive, _ONE] | Annotated[tuple[Positive, Positive], _PAIR], _EITHER
+    Positive | tuple[Positive, Positive], _expected("a number above 0, or two: [start, end]")
 ]
-
-
-def _switch_or_auto(value: Any) -> Any:
-    if (word := str(value).strip().lower()) == "auto":
-        return word
-    with suppress(ValueError):
-        return TypeAdapter(bool).validate_python(value)
-    raise ValueError("expected true, false or auto")
-
-
-SwitchOrAuto = Annotated[bool | Literal["auto"], BeforeValidator(_switch_or_auto)]
 
 
 def part(key: str) -> BeforeValidator:
@@ -148,7 +141,7 @@ def _insert(table: dict[str, Any], key: str, value: Any, known: list[str]) -> No
         if str(value).lower() in ("false", "off", "no"):
             return
         raise UsageError(f"{key} is {value!r}: set {key}.weight to turn it on, or false for off")
-    inside = [] if setting in known else [k for k in known if k.startswith(f"{setting}.")]
+    inside = [name for name in known if name.startswith(f"{setting}.")]  # if it is a section
     is_table = inside or (key.endswith("kwargs") and key.count(".") == setting.count("."))
     is_empty = is_table and (value is None or (isinstance(value, Mapping) and not value))
     if inside and not is_empty:

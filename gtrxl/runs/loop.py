@@ -1,5 +1,6 @@
 """The host loop: compiled updates, with logging, saving and stopping between them."""
 
+import inspect
 import signal
 import time
 from collections.abc import Callable, Sequence
@@ -46,8 +47,11 @@ class Loop:
 
     def __post_init__(self) -> None:
         config, self.update = self.trainer.config, self.record.update
-        given = [*self.loggers, ProgressBar] if self.progress else self.loggers
+        given = list(self.loggers) if isinstance(self.loggers, list | tuple) else [self.loggers]
+        given += [ProgressBar] if self.progress else []
         self.logger = Loggers(config, given, self.record.folder, self.update * config.batch_size)
+        if self.callback is not None:
+            _require_callback(self.callback)
 
     @property
     def done(self) -> bool:
@@ -78,6 +82,7 @@ class Loop:
         return self.result(stop.signal)
 
     def open(self, stop: Stop, stack: ExitStack) -> None:
+        """Make or restore the state, and begin to write. `stack` closes what this opens."""
         trainer, config, record = self.trainer, self.trainer.config, self.record
         self.began = time.monotonic() - (record.rows[-1]["time/elapsed"] if record.rows else 0)
         self.is_new = record.last is None
@@ -117,7 +122,8 @@ class Loop:
             if is_first_host():
                 self.logger.log(row)
             answer = None if self.callback is None else self.callback(dict(row), self.agent)
-        return not (largest_of_hosts(answer is not None and not answer) or self.done)
+        is_told_to_stop = largest_of_hosts(answer is not None and not answer)
+        return not (is_told_to_stop or self.done)
 
     def _row(self, agent: Agent, metrics: dict[str, Any], seconds: float) -> Row:
         config, update = self.trainer.config, self.update + 1
@@ -150,6 +156,7 @@ class Loop:
             error.args = (f"{error} The last checkpoint in {self.run_dir} is from before it.",)
 
     def result(self, signalled: int) -> Run:
+        """The run so far. After a signal it is raised with `Interrupted`, or the process exits."""
         status = "done" if self.done else "interrupted" if signalled else "stopped"
         config, metrics = self.trainer.config, as_arrays(self.record.rows)
         run = Run(config, self.agent, metrics, status, self.run_dir, self.record, _trusted=True)
@@ -162,3 +169,11 @@ class Loop:
         interrupted = Interrupted("the run so far is gtrxl.Interrupted.last_run")
         interrupted.run = Interrupted.last_run = run
         raise interrupted
+
+
+def _require_callback(callback: Any) -> None:
+    try:
+        with suppress(ValueError):  # a built-in function may not tell its signature
+            inspect.signature(callback, follow_wrapped=False).bind("metrics", "agent")
+    except TypeError as error:
+        raise UsageError(f"callback must be a function of (metrics, agent): {error}") from None

@@ -30,7 +30,7 @@ VARIABLES = "learner/variables/"
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Run:
-    """It can be passed wherever its folder can."""
+    """A trained agent, with its config and metrics. It can be passed wherever its folder can."""
 
     config: Config
     agent: Agent
@@ -60,12 +60,10 @@ class Run:
         """A copy to go on from. Its metrics and optimiser belong to one config and one agent."""
         record, weights = self._record, to_arrays(self.agent.variables)
         saved = self._checkpoints[-1].arrays
-        same = all(
+        same_weights = all(
             np.array_equal(x, saved.get(VARIABLES + name, ())) for name, x in weights.items()
         )
-        if not (
-            same and self.config.to_dict() == self.agent.config.to_dict() == record.config.to_dict()
-        ):
+        if not (same_weights and self.config == self.agent.config == record.config):
             raise UsageError(
                 "this run's agent or config was replaced, but its metrics and its optimiser's "
                 "state are of the one that it trained. Use the run as it was"
@@ -77,6 +75,11 @@ class Run:
     def __fspath__(self) -> str:
         if not (self.run_dir and self._record.folder):
             raise UsageError(f"{self!r} has no folder: give it one with run.save(DIR)")
+        if self._record.is_behind:
+            raise UsageError(
+                f"{self.run_dir} has later checkpoints than this run's, so it cannot stand for the "
+                "run. Pass run.save(NEW_DIR) for this checkpoint, or run.run_dir for the last"
+            )
         return os.fspath(self._record.folder)
 
     def __repr__(self) -> str:
@@ -123,11 +126,13 @@ def folder_of(run: PathLike) -> Path | None:
 
 def record_of(run: PathLike) -> Record:
     """From its folder, if it has one."""
-    own = run._own_record() if isinstance(run, Run) else None
-    return own if own and own.folder is None else read_record(run)
+    if isinstance(run, Run) and (own := run._own_record()).folder is None:
+        return own
+    return read_record(run)
 
 
 def require_parts(own_parts: Collection[str], given: Mapping[str, object]) -> None:
+    """Code is never saved, so what `train` got as an argument must be passed again."""
     for name, value in given.items():
         if name in own_parts and value is None:
             argument = f"aux={{{name[4:]!r}: ...}}" if name.startswith("aux.") else f"{name}="

@@ -133,11 +133,6 @@ def resuming(
 ) -> Iterator[Loop]:
     """The loop that goes on from the last checkpoint of a folder, or of a run without one."""
     path, env = folder_of(run), parts.env
-    if path and isinstance(run, Run) and run._record.is_behind:
-        raise UsageError(
-            f"{path} has later checkpoints than this run's. To go on from the last, resume the "
-            "folder; to go on from this one, resume run.save(NEW_DIR)"
-        )
     with _claim(path) as claimed, ExitStack() as stack:
         record = record_of(run)
         env_kwargs = record.config.env.kwargs

@@ -12,7 +12,6 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
-from gtrxl.config.files import flatten
 from gtrxl.config.schema import Config
 from gtrxl.errors import UsageError, require_packages
 from gtrxl.storage import folder
@@ -150,7 +149,7 @@ class MLflow(_Tracker):
         self._client.update_run(self._id, "RUNNING")
         settings = {
             _mlflow_key(key): value if isinstance(value, str) else json.dumps(value)
-            for key, value in flatten(config.to_dict()).items()
+            for key, value in config.flat().items()
         }
         changed = {  # a parameter cannot be set twice
             f"resumed.{key}": value

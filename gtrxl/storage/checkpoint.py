@@ -29,8 +29,8 @@ class Checkpoint(NamedTuple):
     metrics_digest: str | None = None  # of the rows of metrics so far
 
 
-class Damaged(Exception):
-    pass
+class Damaged(UsageError):
+    """A checkpoint that cannot be read. An earlier one may do in its place."""
 
 
 def write(folder: Path, checkpoint: Checkpoint) -> None:
@@ -56,23 +56,38 @@ def remove(folder: Path, update: int) -> None:
 
 
 def read(folder: Path, update: int) -> Checkpoint:
+    """Checked against its checksum, and converted to today's format."""
+    path = folder / f"{update:08d}"
     try:
-        return _read(path := folder / f"{update:08d}")
-    except Damaged as error:
-        raise UsageError(f"{path} is damaged ({error})") from None
+        manifest = json.loads((path / MANIFEST).read_bytes())
+        version = int(manifest["format_version"])
+        if version <= FORMAT_VERSION:
+            data, checksum = (path / ARRAYS).read_bytes(), manifest.pop("sha256")
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise Damaged(f"{path} is damaged ({type(error).__name__}: {error})") from None
+    if version > FORMAT_VERSION:
+        raise UsageError(
+            f"{path} has format version {version}, and this gtrxl reads up to version "
+            f"{FORMAT_VERSION}: upgrade gtrxl"
+        )
+    if _checksum(manifest, data) != checksum:
+        raise Damaged(f"{path} is damaged (its checksum does not match)")
+    del manifest["format_version"]
+    fields = manifest | {"arrays": safetensors.numpy.load(data)}
+    return Checkpoint(**runs.upgraded_checkpoint(version, fields))
 
 
 def read_latest(folder: Path) -> Checkpoint | None:
     """The newest checkpoint that is whole; None if none was ever written."""
     problems = []
-    for path in listed(folder):
+    for update in sorted(updates_in(folder), reverse=True):
         try:
-            checkpoint = _read(path)
+            checkpoint = read(folder, update)
         except Damaged as error:
-            problems.append(f"{path} is damaged ({error})")
+            problems.append(str(error))
             continue
         for problem in problems:
-            warnings.warn(f"{problem}; using the checkpoint before it, {path.name}", stacklevel=3)
+            warnings.warn(f"{problem}; using the checkpoint before it, {update:08d}", stacklevel=3)
         return checkpoint
     if problems:
         raise UsageError("no checkpoint can be read: " + "; ".join(problems))
@@ -81,47 +96,20 @@ def read_latest(folder: Path) -> Checkpoint | None:
 
 def set_aside_after(folder: Path, update: int) -> None:
     """Rename the damaged checkpoints that are newer than the one a run goes on from."""
-    for path in listed(folder):
-        if int(path.name) > update:
-            shutil.rmtree(path.with_suffix(".damaged"), ignore_errors=True)
-            path.rename(path.with_suffix(".damaged"))
-
-
-def listed(folder: Path) -> list[Path]:
-    """Newest first."""
-    found = (path for path in folder.glob("*") if path.name.isdigit())
-    return sorted(found, key=lambda path: -int(path.name))
+    for path in (folder / f"{n:08d}" for n in updates_in(folder) if n > update):
+        shutil.rmtree(path.with_suffix(".damaged"), ignore_errors=True)
+        path.rename(path.with_suffix(".damaged"))
 
 
 def updates_in(folder: Path) -> set[int]:
-    return {int(path.name) for path in listed(folder)}
+    return {int(path.name) for path in folder.glob("[0-9]" * 8 + "*") if path.name.isdigit()}
 
 
 def latest_manifest(folder: Path) -> dict[str, Any]:
     """What the newest checkpoint says of itself, unchecked and without its arrays."""
-    with suppress(IndexError, OSError, ValueError, TypeError):
-        return dict(json.loads((listed(folder)[0] / MANIFEST).read_bytes()))
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((folder / f"{max(updates_in(folder)):08d}" / MANIFEST).read_bytes()))
     return {}
-
-
-def _read(path: Path) -> Checkpoint:
-    try:
-        manifest = json.loads((path / MANIFEST).read_bytes())
-        version = int(manifest["format_version"])
-        if version <= FORMAT_VERSION:
-            data, checksum = (path / ARRAYS).read_bytes(), manifest.pop("sha256")
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise Damaged(f"{type(error).__name__}: {error}") from error
-    if version > FORMAT_VERSION:
-        raise UsageError(
-            f"{path} has format version {version}, and this gtrxl reads up to version "
-            f"{FORMAT_VERSION}: upgrade gtrxl"
-        )
-    if _checksum(manifest, data) != checksum:
-        raise Damaged("its checksum does not match")
-    del manifest["format_version"]
-    fields = manifest | {"arrays": safetensors.numpy.load(data)}
-    return Checkpoint(**runs.upgraded_checkpoint(version, fields))
 
 
 def _checksum(manifest: Mapping[str, Any], data: bytes) -> str:

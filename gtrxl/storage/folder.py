@@ -3,12 +3,13 @@
 import hashlib
 import json
 import math
+import os
 import warnings
-from collections.abc import Container, Sequence
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
-
-import numpy as np
+from statistics import median_low
 
 from gtrxl.config.files import read_file
 from gtrxl.config.schema import Config, as_checkpoint_name
@@ -65,20 +66,24 @@ class Record:
     def asks_for(self, update: int) -> bool:
         """Whether the config wants this update's checkpoint kept."""
         every = self.config.keep_every
-        return update in self.config.keep_checkpoints or bool(
-            every and update and not update % every
-        )
+        is_multiple = every > 0 and update > 0 and update % every == 0
+        return is_multiple or update in self.config.keep_checkpoints
 
     def kept(self) -> set[int]:
         """The checkpoints that stay: those asked for, and the best of each task."""
         bests = (self.best(entry) for entry, _ in stretches(self.history, self.update))
         return {*filter(self.asks_for, self.updates), *filter(None, bests)}
 
-    def best(self, task: Entry, among: Container[int] | None = None) -> int | None:
-        """Of the checkpoints that were trained and evaluated as in that stretch."""
-        size, among = self.batch_size, self.updates if among is None else among
+    def scores(self, task: Entry, among: Container[int]) -> list[tuple[float, int]]:
+        """The score and number of those updates that were trained and evaluated as in `task`."""
+        size = self.batch_size
         rows = [row for row in self.rows if SCORE in row and row["global_step"] // size in among]
-        return best_update(on_last_task(rows, self.history, size, task), size)
+        rows = on_last_task(rows, self.history, size, task)
+        return [(x[SCORE], int(x["global_step"]) // size) for x in rows if not math.isnan(x[SCORE])]
+
+    def best(self, task: Entry) -> int | None:
+        """The checkpoint with the highest score on that task; of equals, the latest."""
+        return max(self.scores(task, self.updates), default=(None, None))[1]
 
     def at(self, which: int | str) -> "Record":
         """A copy that ends at a checkpoint: last, best, or an update's number."""
@@ -89,17 +94,16 @@ class Record:
         if not self.held:
             return self
         update = self.update if which == "last" else self._best() if which == "best" else int(which)
-        earlier = update < self.update
+        is_earlier = update < self.update
+        history = [x for x in self.history if x.get("from_update", update) < update]
+        held = {n: x for n, x in self.held.items() if n < update}
         return replace(
             self,
             rows=[row for row in self.rows if row["global_step"] <= update * self.batch_size],
-            history=[
-                x for x in self.history if not earlier or x.get("from_update", update) < update
-            ],
-            held={n: x for n, x in self.held.items() if n < update}
-            | {update: self.checkpoint(update)},
+            history=history if is_earlier else list(self.history),
+            held=held | {update: self.checkpoint(update)},
             updates={n for n in self.updates if n <= update},
-            is_behind=bool(self.folder) and (self.is_behind or earlier),
+            is_behind=bool(self.folder) and (self.is_behind or is_earlier),
         )
 
     def _best(self) -> int:
@@ -109,13 +113,16 @@ class Record:
                 f"{where} has no best checkpoint: that takes an evaluation, by eval.every, on the "
                 "task that it is on now"
             )
-        if (ever := self.best(self.task, range(self.update + 1))) != best:
+        _, ever = max(self.scores(self.task, range(self.update + 1)))
+        if ever != best:
             lost = f"{where} no longer has its best checkpoint, of update {ever}"
             warnings.warn(f"{lost}; using the best that it has, of update {best}", stacklevel=4)
         return best
 
 
 def existing(run_dir: PathLike) -> Path:
+    if not isinstance(run_dir, str | os.PathLike):
+        raise UsageError(f"expected a run or the path of its folder, but got {run_dir!r:.80}")
     path = Path(run_dir).expanduser()
     if not (path / CONFIG).is_file():
         raise UsageError(f"{path} is not a run folder: it has no {CONFIG}")
@@ -134,7 +141,7 @@ def read_record(run_dir: PathLike) -> Record:
     settings = read_file(path / CONFIG, max_bytes=2**26)
     if latest and "network" in latest.own_parts:
         settings = runs.with_own_network(settings)
-    whole = Config.from_dict(settings).to_dict()  # so that no setting is left to a source
+    whole = Config.from_dict(settings).to_dict()  # every setting now counts as given
     config, rows = Config.from_dict(whole), read_rows(path)
     if latest is None:
         if rows:
@@ -143,10 +150,8 @@ def read_record(run_dir: PathLike) -> Record:
                 "Put that folder back, or train again in another"
             )
         return Record(config, path.absolute())
-    steps = np.diff([0, *(row["global_step"] for row in rows)])  # version 1 tells only by these
-    size = latest.batch_size or (
-        int(np.sort(steps)[(len(rows) - 1) // 2]) if rows else config.batch_size
-    )
+    steps = pairwise([0, *(int(row["global_step"]) for row in rows)])  # version 1 has only these
+    size = latest.batch_size or median_low([b - a for a, b in steps] or [config.batch_size])
     history = read_history(path) or [stretch(config, 0, own_parts=latest.own_parts)]
     held = {latest.update: latest._replace(batch_size=size)}
     updates = checkpoint.updates_in(path / CHECKPOINTS)
@@ -159,14 +164,6 @@ def read_run(
     """The config, a checkpoint, and the rows of metrics up to it."""
     record = read_record(run_dir).at(which)
     return record.config, record.last, record.rows
-
-
-def best_update(rows: Sequence[Row], batch_size: int) -> int | None:
-    """The one with the highest return in evaluation; of equals, the latest."""
-    scores = [
-        (row[SCORE], row["global_step"]) for row in rows if row.get(SCORE, math.nan) >= -math.inf
-    ]
-    return int(max(scores)[1]) // batch_size if scores else None
 
 
 def read_rows(run_dir: PathLike) -> list[Row]:

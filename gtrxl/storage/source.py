@@ -3,11 +3,11 @@
 import json
 from typing import Any
 
-from gtrxl.config.files import flatten, merge
+from gtrxl.config.files import merge
 from gtrxl.config.schema import FEEDBACK, Config
 from gtrxl.errors import UsageError
 from gtrxl.storage.checkpoint import Checkpoint
-from gtrxl.storage.folder import read_run
+from gtrxl.storage.folder import read_record
 
 SHAPING = ("inputs.", "encoder.", "core.", "actor_critic.", "network")
 SHAPING_SPACES = ("env.num_symbols", "env.text_features")
@@ -17,12 +17,12 @@ ONLY_SPEED = ("core.remat", "core.implementation")
 def read_source(config: Config) -> tuple[Config, Checkpoint]:
     """The config and the chosen checkpoint of `init_from`."""
     try:
-        source, checkpoint, _ = read_run(str(config.init_from), config.init_checkpoint)
+        source = read_record(str(config.init_from)).at(config.init_checkpoint)
     except UsageError as error:
         raise UsageError(f"init_from: {error}") from None
-    if checkpoint is None:
+    if source.last is None:
         raise UsageError(f"init_from: {config.init_from} has no checkpoint yet")
-    return source, checkpoint
+    return source.config, source.last
 
 
 def with_source(config: Config, own_network: bool = False) -> Config:
@@ -40,9 +40,9 @@ def with_source(config: Config, own_network: bool = False) -> Config:
             "one, or network=gtrxl.build_network for the usual one"
         )
     theirs = _shaping(source)
-    if '"Text"' not in json.dumps(checkpoint.spec):
+    if '"Text"' not in json.dumps(checkpoint.spec):  # it saw no text, so it has no say in that
         del theirs["env.text_features"]
-    if config.env.episodes_per_task > 1 and source.env.episodes_per_task == 1:
+    if config.env.episodes_per_task > 1 and source.env.episodes_per_task == 1:  # RL² needs them
         theirs |= {f"inputs.{key}": ours[f"inputs.{key}"] for key in FEEDBACK}
     if own_network:
         del theirs["network"]
@@ -59,6 +59,6 @@ def with_source(config: Config, own_network: bool = False) -> Config:
 def _shaping(config: Config) -> dict[str, Any]:
     return {
         key: value
-        for key, value in flatten(config.to_dict()).items()
+        for key, value in config.flat().items()
         if key.startswith((*SHAPING, *SHAPING_SPACES)) and key not in ONLY_SPEED
     }

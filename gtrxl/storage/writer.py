@@ -5,7 +5,7 @@ import json
 import math
 import os
 import shutil
-from collections import deque
+from dataclasses import replace
 from pathlib import Path
 
 from gtrxl.errors import UsageError
@@ -28,20 +28,17 @@ class Writer:
         lines = b"".join(map(as_line, record.rows))
         self._digest = hashlib.sha256(lines)
         if claim:
-            write_file(self._path(CONFIG), json.dumps(record.config.to_dict(), indent=2))
             checkpoint.set_aside_after(self._path(CHECKPOINTS), record.update)
             if (path := self._path(METRICS)).exists() and not path.read_bytes().startswith(lines):
                 shutil.copyfile(path, path.with_suffix(".damaged"))
-            write_file(path, lines)
-            write_file(self._path(HISTORY), "".join(f"{json.dumps(x)}\n" for x in record.history))
+            _write_texts(record, claim.checked_folder())
 
     def begin(self, stretch: Entry) -> None:
         """Only scores of the same task and evaluation compete with those of this stretch."""
         self.note(stretch)
-        if best := self.record.best(stretch):
-            step = best * self.record.batch_size
-            self._rank(next(row for row in self.record.rows if row["global_step"] == step))
-            self._spare.add(best)
+        if scores := self.record.scores(stretch, self.record.updates):
+            self._score, self.best = max(scores)
+            self._spare.add(self.best)
 
     def note(self, entry: Entry) -> None:
         self._append(HISTORY, f"{json.dumps(entry)}\n".encode())
@@ -51,7 +48,8 @@ class Writer:
         self._append(METRICS, line := as_line(row))
         self._digest.update(line)
         self.record.rows.append(row)
-        self._rank(row)
+        if row.get(SCORE, math.nan) >= self._score:
+            self._score, self.best = row[SCORE], int(row["global_step"]) // self.record.batch_size
 
     def save(self, new: Checkpoint) -> None:
         record, new = self.record, new._replace(metrics_digest=self._digest.hexdigest())
@@ -82,10 +80,6 @@ class Writer:
             for name in (METRICS, HISTORY, CONFIG):
                 self._path(name).unlink()
 
-    def _rank(self, row: Row) -> None:
-        if row.get(SCORE, math.nan) >= self._score:
-            self._score, self.best = row[SCORE], int(row["global_step"]) // self.record.batch_size
-
     def _path(self, name: str) -> Path:
         assert self._claim
         return self._claim.checked_folder() / name
@@ -106,31 +100,33 @@ class Writer:
 
 def write_copy(record: Record, path: Path) -> Record:
     """Write a run to a new folder, with its kept checkpoints: all of it, or nothing."""
-    updates, staging = sorted(record.kept() | {record.update}), path / ".partial"
-    if (stored := set(updates) - record.held.keys()) and not _still_holds(record, stored):
+    updates, staging = record.kept() | {record.update}, path / ".partial"
+    if (stored := updates - record.held.keys()) and not _still_holds(record, stored):
         raise UsageError(
             f"the run's checkpoints of updates {sorted(stored)} are not all to be had, as "
             f"{record.folder} has changed. To save only its last, save "
             "dataclasses.replace(run, run_dir=None)"
         )
-    copy = Record(record.config, path.absolute(), history=list(record.history))
-    rows = deque(record.rows)
     with claim(path / LOCK):
         folder.require_new(path)
         shutil.rmtree(staging, ignore_errors=True)
         try:
-            with claim(staging / LOCK) as claimed:
-                writer = Writer(copy, claimed)
-                for update in updates:
-                    while rows and rows[0]["global_step"] <= update * record.batch_size:
-                        writer.append(rows.popleft())
-                    writer.save(record.checkpoint(update))
-            for name in (HISTORY, CHECKPOINTS, METRICS, CONFIG):
+            _write_texts(record, staging)
+            for update in updates:
+                checkpoint.write(staging / CHECKPOINTS, record.checkpoint(update))
+            for name in (HISTORY, CHECKPOINTS, METRICS, CONFIG):  # the last makes it a run folder
                 (staging / name).replace(path / name)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
     sync_folder(path)
-    return copy
+    held = {record.update: record.checkpoint(record.update)}
+    return replace(record, folder=path.absolute(), held=held, updates=updates, is_behind=False)
+
+
+def _write_texts(record: Record, path: Path) -> None:
+    write_file(path / CONFIG, json.dumps(record.config.to_dict(), indent=2))
+    write_file(path / METRICS, b"".join(map(as_line, record.rows)))
+    write_file(path / HISTORY, "".join(f"{json.dumps(entry)}\n" for entry in record.history))
 
 
 def _still_holds(record: Record, updates: set[int]) -> bool:

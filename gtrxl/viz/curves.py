@@ -1,7 +1,8 @@
 """Learning curves, finished or live, and the memory probe's curve."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,22 +10,23 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, ScalarFormatter
 
 from gtrxl.errors import UsageError
-from gtrxl.storage.metrics import Row, as_arrays
+from gtrxl.storage.folder import read_metrics
+from gtrxl.storage.metrics import RETURN, Row, as_arrays
 from gtrxl.viz.figure import panel, styled
 
 if TYPE_CHECKING:
     from gtrxl.agents.evaluation import MemoryProbe
 
-RETURN = "charts/episodic_return"
 UNNAMED = ("_child", "_nolegend_")  # as matplotlib labels a line that was given no label
 
 
 @styled
 def plot_curve(runs: Any, key: str = RETURN, *, ax: Axes | None = None) -> Axes:
-    """A metric against steps, unsmoothed. Takes a run or its metrics, or a list or dict of them."""
+    """A metric against steps, unsmoothed. Takes a run, its folder or its metrics, or several."""
     axes = panel(ax, 6.4, 3.6)
     for name, run in _named(runs):
         metrics = getattr(run, "metrics", run)
+        metrics = metrics if isinstance(metrics, Mapping) else read_metrics(run)
         if key not in metrics:
             has = ", ".join(metrics) or "no update yet"
             raise UsageError(f"{name or 'the run'} has no metric {key!r}; it has {has}")
@@ -45,9 +47,11 @@ def _named(runs: Any) -> list[tuple[str, Any]]:
     """In a list, a run is named by its folder, or else by its place."""
     if isinstance(runs, Mapping) and "global_step" not in runs:
         return [(str(name), run) for name, run in runs.items()]
-    if isinstance(runs, Sequence):
-        return [(str(getattr(x, "run_dir", None) or f"run {i}"), x) for i, x in enumerate(runs)]
-    return [("", runs)]
+    if not isinstance(runs, list | tuple):
+        return [("", runs)]
+    folders = (getattr(x, "run_dir", x) for x in runs)
+    names = (str(x) if isinstance(x, str | Path) else f"run {i}" for i, x in enumerate(folders))
+    return list(zip(names, runs, strict=True))
 
 
 class LiveCurve:

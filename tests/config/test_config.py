@@ -91,7 +91,7 @@ def test_a_bad_file_is_refused(tmp_path, name, text, message):
         ({"n_steps": 1}, "Stable-Baselines3's name; here it is rollout.num_steps"),
         ({"use_sde": True}, "unknown setting use_sde. `gtrxl train --help`"),
         ({"ppo.ent_coef": [1, 2, 3]}, "ppo.ent_coef is [1, 2, 3]"),
-        ({"ppo.clip_coef": [0.2, 0]}, "ppo.clip_coef is 0: expected greater than 0"),
+        ({"ppo.clip_coef": [0.2, 0]}, "ppo.clip_coef is [0.2, 0]: expected a number above 0"),
         ({"aux.reward.wieght": 1}, "Did you mean aux.NAME.weight?"),
         ({"aux.reward": None}, "set aux.reward.weight to turn it on, or false for off"),
         ({"algorithm": "sac"}, "expected ppo, vmpo, package.module:Name"),
@@ -137,6 +137,11 @@ def test_values_are_read_as_typed():
     assert [parse_value(text) for text in typed] == [10, "1:30", "#fff", None, 0.001, [1, 2]]
     config = Config.from_dict({"env.kwargs": {"a": {"b": 1, "c": (5, 5)}}})
     assert config.updated({"env.kwargs.a.b": 2}).env.kwargs == {"a": {"b": 2, "c": [5, 5]}}
+
+
+@pytest.mark.parametrize("text", ["go to: red", "key #2", "&a b", "- a", "~", "", "? a", "%d"])
+def test_yamls_marks_in_a_flag_are_text(text):
+    assert parse_value(text) == text
 
 
 def test_foreign_names_lead_to_real_keys():

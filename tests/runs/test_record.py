@@ -64,6 +64,11 @@ def test_the_best_is_of_the_present_task_and_evaluation(tmp_path, settings, code
     assert (best(path), on_disk(path)) == (expected, {2, expected, 8, 9})
 
 
+def test_of_equal_scores_the_latest_is_best(tmp_path):
+    go_on(path := tmp_path / "run", [1, 5, np.nan, 5, 2], {"keep_every": 1})
+    assert best(path) == 4
+
+
 def test_a_task_that_comes_back_competes_with_itself(tmp_path):
     go_on(path := tmp_path / "run", [5, 4])
     go_on(path, [], code="never ran")
@@ -111,7 +116,7 @@ def test_a_copy_is_the_folder_that_training_wrote_or_nothing(tmp_path, monkeypat
     go_on(source := tmp_path / "run", [9, 1], {"keep_every": 2})
     record = go_on(source, [3, 1, 1], {"keep_every": 2}, "b")
     syncs, sync = [], os.fsync
-    monkeypatch.setattr(os, "fsync", syncs.append)
+    monkeypatch.setattr(os, "fsync", lambda x: syncs.append(os.path.isfile(x)))
     write_copy(record, tmp_path / "counted")
 
     def filling(descriptor):
@@ -120,7 +125,7 @@ def test_a_copy_is_the_folder_that_training_wrote_or_nothing(tmp_path, monkeypat
         sync(descriptor)
 
     monkeypatch.setattr(os, "fsync", filling)
-    for count in range(len(syncs) // 2):
+    for count in range(sum(syncs)):
         room = iter(range(count))
         with pytest.raises(OSError, match="No space"):
             write_copy(record, tmp_path / "copy")
@@ -145,9 +150,9 @@ def test_a_copy_that_would_lack_a_kept_checkpoint_is_refused(tmp_path, harm):
 
 def test_training_and_copying_cost_in_proportion_to_the_run(tmp_path, monkeypatch):
     """Counted in bytes written and in folder entries listed."""
-    work, listed, write = [], checkpoint.listed, files.write_file
+    work, listed, write = [], checkpoint.updates_in, files.write_file
     monkeypatch.setattr(os, "fsync", lambda _: None)
-    monkeypatch.setattr(checkpoint, "listed", lambda x: work.extend(listed(x)) or listed(x))
+    monkeypatch.setattr(checkpoint, "updates_in", lambda x: work.extend(listed(x)) or listed(x))
     monkeypatch.setattr(
         "gtrxl.storage.writer.write_file", lambda p, x: work.extend(x) or write(p, x)
     )
@@ -159,4 +164,5 @@ def test_training_and_copying_cost_in_proportion_to_the_run(tmp_path, monkeypatc
         assert len(write_copy(record, tmp_path / f"copy{updates}").updates) == updates
         return len(work)
 
-    assert cost(100) - cost(10) < 3 * 90
+    ten, twenty, hundred = map(cost, (10, 20, 100))
+    assert (hundred - ten) / 90 < 1.1 * (twenty - ten) / 10

@@ -126,8 +126,9 @@ def test_a_run_stands_for_its_folder_wherever_the_process_goes(half, whole, monk
     monkeypatch.chdir(half.parent)
     run, behind = gtrxl.load("half"), gtrxl.load("half", checkpoint=2)
     monkeypatch.chdir(half)
-    with pytest.raises(UsageError, match="has later checkpoints"):
-        resume(behind)
+    for use in (resume, gtrxl.report, lambda run: tiny({"init_from": run})):
+        with pytest.raises(UsageError, match="has later checkpoints"):
+            use(behind)
     assert resume(run, callback=lambda *_: os.chdir(half / "checkpoints")).status == "done"
     assert_unbroken(half, whole)
     assert gtrxl.load(run).status == "done"
@@ -176,8 +177,8 @@ def test_a_kill_at_any_write_leaves_a_run_that_resumes(tmp_path, whole, monkeypa
     for i, copy in enumerate(copies[1:]):  # in the first, there is no run yet
         with (copy / "metrics.jsonl").open("a") as file:
             file.write('{"global_step": 99')
-        _, saved, rows = folder.read_run(copy)
-        assert len(rows) == (saved.update if saved else 0)
+        record = folder.read_record(copy)
+        assert len(record.rows) == record.update
         if i in (0, 4, len(copies) // 2):  # before, within and after a checkpoint
             resume(copy)
             assert_unbroken(copy, whole)
@@ -334,7 +335,7 @@ def test_a_run_whose_folder_is_moved_stops_and_leaves_the_next_one_alone(half, t
 def test_damaged_metrics_are_named_and_the_rest_is_kept(half, damage, rows):
     (half / "metrics.jsonl").write_text(damage((half / "metrics.jsonl").read_text()))
     with pytest.warns(UserWarning, match="metrics.jsonl is damaged"):
-        assert len(folder.read_run(half)[2]) == rows
+        assert len(folder.read_record(half).rows) == rows
 
 
 def test_the_folder_says_when_a_run_went_on_in_another_environment(half):
@@ -449,3 +450,18 @@ def test_the_history_has_a_hash_of_named_parts_and_of_the_first_weights(
     _, same, changed = (entry["own_code"] for entry in read_history(tmp_path / "a"))
     assert same == code
     assert (changed["init_from"], changed["env.id"] == code["env.id"]) == (code["init_from"], False)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"config": "my.toml"}, "expected a dict of settings, but got 'my.toml'"),
+        ({"callback": [print]}, r"callback must be a function of \(metrics, agent\)"),
+        ({"callback": lambda metrics: None}, "callback must be"),
+        ({"loggers": "nowhere"}, "nowhere is not built in"),
+    ],
+)
+def test_a_wrong_argument_is_named_and_leaves_no_run(tmp_path, arguments, message):
+    with pytest.raises(UsageError, match=message):
+        gtrxl.train(**{"config": tiny(SETTINGS)} | arguments, run_dir=tmp_path)
+    assert not list(tmp_path.iterdir())

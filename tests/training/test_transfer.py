@@ -9,7 +9,7 @@ import pytest
 
 import gtrxl
 from gtrxl import UsageError
-from gtrxl.storage.folder import best_update
+from gtrxl.storage.folder import read_record
 from gtrxl.storage.source import with_source
 from tests.helpers import assert_same, tiny, train
 
@@ -45,8 +45,8 @@ def test_the_best_and_the_chosen_checkpoints_are_kept(source, tmp_path):
     for run in (saved, train(SETTINGS, tmp_path / "a"), saved.save(tmp_path / "b")):
         assert {1, 3, 6, 8, best} <= set(updates_in(run)) <= {1, 3, 6, 7, 8, best}
         for which, update in (("best", best), (3, 3), ("6", 6), (None, 8)):
-            _, checkpoint, rows = gtrxl.storage.folder.read_run(run.run_dir, which or "last")
-            assert (checkpoint.update, len(rows)) == (update, update)
+            record = read_record(run).at(which or "last")
+            assert (record.update, len(record.rows)) == (update, update)
     assert_same(gtrxl.load(saved.run_dir, checkpoint=3).agent.variables, agents[3].variables)
     with pytest.raises(UsageError, match=r"no checkpoint of update 99, only of \[1, "):
         gtrxl.load(saved.run_dir, checkpoint=99)
@@ -54,13 +54,6 @@ def test_the_best_and_the_chosen_checkpoints_are_kept(source, tmp_path):
         gtrxl.load(saved.run_dir, checkpoint="bets")
     with pytest.raises(UsageError, match="already holds a run"):
         saved.save(tmp_path / "a")
-
-
-def test_of_equal_scores_the_latest_is_best():
-    scores = [1, 5, np.nan, 5, 2]
-    rows = [{"global_step": 10 * (i + 1), "eval/episodic_return": x} for i, x in enumerate(scores)]
-    assert best_update(rows, 10) == 4
-    assert best_update([{"global_step": 10}], 10) is None
 
 
 def test_a_saved_run_resumes_bit_for_bit(source, tmp_path):

@@ -1,3 +1,5 @@
+import json
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -23,6 +25,15 @@ def test_a_curve_skips_updates_without_an_episode():
     figure = viz.plot_curve({"_a $name": METRICS})
     assert figure.axes[0].lines[0].get_xydata().tolist() == [[50, 9], [91, 1], [100, 3]]
     assert figure._repr_png_().startswith(b"\x89PNG")
+
+
+def test_a_curve_is_read_from_a_folder():
+    folder = Path(__file__).parents[1] / "formats/v2"
+    lines = (folder / "metrics.jsonl").read_text().splitlines()
+    steps = [json.loads(line)["global_step"] for line in lines]
+    for runs in (folder, str(folder), [folder], {"a": folder}):
+        [line] = viz.plot_curve(runs, "time/elapsed").axes[0].lines
+        assert line.get_xdata().tolist() == steps
 
 
 def test_a_dollar_in_a_name_is_no_formula():
