@@ -81,11 +81,11 @@ def _contents(x: Any) -> list[Any]:
             with suppress(ValueError):  # not yet assigned
                 closure[name] = cell.cell_contents
         defaults = x.__defaults__, x.__kwdefaults__
-        if _is_library(module := x.__globals__.get("__name__", "")):
+        if is_library(module := x.__globals__.get("__name__", "")):
             return [module, x.__qualname__, closure, defaults]
         return [x.__code__, list(_reads(x.__code__, x.__globals__, closure)), defaults]
     if isinstance(x, type):
-        if _is_library(x.__module__):
+        if is_library(x.__module__):
             return [x.__module__, x.__qualname__]
         own = {k: v for k, v in vars(x).items() if callable(v) or not k.startswith("__")}
         return [x.__bases__, own]
@@ -133,10 +133,11 @@ def _reads(code: CodeType, module: Mapping[str, Any], closure: Mapping[str, Any]
 
 def _attributes(x: Any) -> Mapping[str, Any]:
     """Those that can be read without the rest of `x`."""
-    is_whole = isinstance(x, type) or (isinstance(x, ModuleType) and _is_library(x.__name__))
+    is_whole = isinstance(x, type) or (isinstance(x, ModuleType) and is_library(x.__name__))
     return {} if is_whole else getattr(x, "__dict__", {})
 
 
-def _is_library(module: str) -> bool:
+def is_library(module: str) -> bool:
+    """Whether this module is installed, and so is not the user's own code."""
     file = getattr(sys.modules.get(module), "__file__", None) or ""
     return module.partition(".")[0] in {"gtrxl", *sys.stdlib_module_names} or "-packages" in file

@@ -9,6 +9,7 @@ import gymnasium
 from gtrxl.config.names import import_name
 from gtrxl.config.schema import Config
 from gtrxl.errors import UsageError
+from gtrxl.runs.fingerprint import is_library
 from gtrxl.training.aux_losses import by_key
 
 
@@ -27,21 +28,23 @@ class Parts(NamedTuple):
         return {name: part for name, part in named.items() if part is not None}
 
     def with_imports(self, config: Config) -> dict[str, Any]:
-        """Those passed in code, and by its key each `package.module:Name` but the loggers."""
+        """Those passed in code, and by its key each that the config names, but the loggers."""
         found = self.passed()
         if isinstance(self.env, str):
             config = config.updated({"env.id": found.pop("env")})
-        for key, name in config.imports().items():
+        ids = {"env.id": config.env.id, "eval.env.id": config.eval.env.id}
+        for key, name in (ids | config.imports()).items():
             is_replaced = key in found or key.rpartition(".")[0] in found
-            if not (is_replaced or key.startswith("loggers")):
+            if name and not (is_replaced or key.startswith("loggers")):
                 with suppress(UsageError):  # if the run needs it, the trainer will say why not
-                    found[key] = import_name(name) or _registered(name)
-        return found
+                    found[key] = (import_name(name) if ":" in name else None) or _registered(name)
+        return {key: part for key, part in found.items() if part is not None}
 
 
 def _registered(name: str) -> Any:
-    """What makes the gymnasium environment `package.module:Id-v0`, once its module is imported."""
-    if (spec := gymnasium.registry.get(name.partition(":")[2])) is None:
+    """What makes the environment of this id, if the user registered their own with gymnasium."""
+    if (spec := gymnasium.registry.get(name.rpartition(":")[2])) is None:
         return None
     maker = import_name(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
-    return maker, spec.kwargs, spec.max_episode_steps
+    is_own = maker and not is_library(getattr(maker, "func", maker).__module__ or "")
+    return (maker, spec.kwargs, spec.max_episode_steps) if is_own else None

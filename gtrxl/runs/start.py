@@ -15,7 +15,6 @@ from gtrxl.envs import Spec
 from gtrxl.envs.factory import EnvLike
 from gtrxl.errors import UsageError
 from gtrxl.runs.fingerprint import fingerprint, fingerprints
-from gtrxl.runs.loggers import Loggers
 from gtrxl.runs.loop import Callback, Loop
 from gtrxl.runs.parts import Parts
 from gtrxl.runs.run import Run, folder_of, record_of, require_parts, trusting
@@ -152,11 +151,9 @@ def resuming(
 
 def validate(config: Config, env: EnvLike | None = None) -> Trainer:
     """Check a config against its parts, its environment and this machine, without compiling."""
-    Loggers(config, (), Path(), 0)
-    with closing(Trainer(config, env=env)) as trainer:
-        _notice_of_late_checkpoints(trainer.config)
-        _ = trainer.inherited  # refuses an init_from that does not fit
-        return trainer
+    with _loop(Record(config, Path()), None, Parts(env)) as loop:
+        _notice_of_late_checkpoints(loop.trainer.config)
+        return loop.trainer
 
 
 @contextmanager
@@ -167,7 +164,7 @@ def _loop(record: Record, path: Path | None, parts: Parts, **watchers: Any) -> I
         closing(Trainer(record.config, **parts._asdict())) as trainer,
     ):
         record.config = trainer.config
-        if record.last is None and trainer.inherited:
+        if record.last is None and trainer.inherited:  # this refuses an init_from that is unfit
             code["init_from"] = fingerprint(trainer.inherited)
         for earlier in record.history:  # the source may be gone by now, or have trained on
             if weights := earlier.get("own_code", {}).get("init_from"):
@@ -220,10 +217,13 @@ def _on_env(env: EnvLike | None, record: Record, own_parts: Mapping[str, Any]) -
             )
         return config
     changes: dict[str, Any] = {"env.id": env if is_id else None, "env.kwargs": {}}
-    return config.updated(changes | ({} if config.eval.env.id else {"eval.env.kwargs": {}}))
+    if not config.eval.env.id:  # its arguments were changes to those of the old environment
+        changes["eval.env.kwargs"] = {}
+    return config.updated(changes)
 
 
 def _notice_of_task(record: Record, now: Entry, kwargs: Mapping[str, Any]) -> None:
+    """`kwargs` are the `env.kwargs` that the run had until now."""
     dropped = kwargs and not now["env"]["kwargs"]
     changed = dropped or (record.task and not same_task(record.task, now, evaluation=True))
     if changed and record.update < record.config.num_updates:

@@ -158,14 +158,6 @@ def read_record(run_dir: PathLike) -> Record:
     return Record(config, path.absolute(), rows, history, held, updates).at("last")
 
 
-def read_run(
-    run_dir: PathLike, which: int | str = "last"
-) -> tuple[Config, Checkpoint | None, list[Row]]:
-    """The config, a checkpoint, and the rows of metrics up to it."""
-    record = read_record(run_dir).at(which)
-    return record.config, record.last, record.rows
-
-
 def read_rows(run_dir: PathLike) -> list[Row]:
     """Every good row, with a notice of any damage. A last line that was cut short is no damage."""
     path = existing(run_dir) / METRICS

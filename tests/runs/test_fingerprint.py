@@ -13,8 +13,10 @@ import jax
 import numpy as np
 import optax
 
+from gtrxl import Config
 from gtrxl.algorithms import PPO
 from gtrxl.runs.fingerprint import fingerprint
+from gtrxl.runs.parts import Parts
 from gtrxl.tasks import TMaze
 from tests.helpers import Counter
 
@@ -96,3 +98,17 @@ def test_using_a_part_does_not_change_its_hash():
     assert Task.action_space.sample() + maze.size + maze.random.random() > 0
     jax.eval_shape(head.init, jax.random.key(0), np.zeros(2))
     assert fingerprint([Task, maze, head]) == before
+
+
+def test_what_the_config_names_counts_if_it_is_the_users_own(monkeypatch):
+    def keys(settings, **parts):
+        return set(Parts(**parts).with_imports(Config.from_dict(settings)))
+
+    spec = gymnasium.envs.registration.EnvSpec("Mine-v0", "tests.helpers:Counter")
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    for name in ("Mine-v0", "tests.helpers:Mine-v0", "tests.helpers:Counter"):
+        assert keys({"env.id": name}) == keys({}, env=name) == {"env.id"}
+        assert keys({"env.id": name}, env=Counter) == {"env"}
+    for name in ("CartPole-v1", "gtrxl/TMaze-v0", "nowhere:Env"):
+        assert keys({"env.id": name, "loggers": "tests.helpers:Counter"}) == set()
+    assert keys({"core.kind": Head, "aux.mine.kind": Head}) == {"core.kind", "aux.mine.kind"}
