@@ -2,8 +2,6 @@
 
 from typing import Final, Literal
 
-GateName = Literal["residual", "input", "output", "highway", "sigtanh", "gru"]
-PositionName = Literal["relative", "rotary", "alibi", "anchored", "none"]
 NormPosition = Literal["pre", "post"]
 Implementation = Literal["auto", "plain"]
 Activation = Literal["relu", "tanh", "gelu", "silu", "elu", "none"]

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from gtrxl.nn.kernels.layers import Dense
-from gtrxl.options import GateName
 
 
 class Gate(nn.Module):
@@ -85,13 +84,3 @@ class GRUGate(Gate):
         z = self.openness(nn.sigmoid(linear("Wz", y) + linear("Uz", x) - b))
         h = jnp.tanh(linear("Wg", y) + linear("Ug", r * x))
         return (1 - z) * x + z * h
-
-
-GATES: dict[GateName, type[Gate]] = {
-    "residual": Residual,
-    "input": InputGate,
-    "output": OutputGate,
-    "highway": HighwayGate,
-    "sigtanh": SigTanhGate,
-    "gru": GRUGate,
-}

@@ -1,7 +1,7 @@
 """Make a gate or a position scheme, ours or a user's, and refuse one that breaks its contract."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gtrxl.built_in import PARTS, built_in
 from gtrxl.nn.gates import Gate
-from gtrxl.nn.positions import POSITIONS, Encoding, Position
+from gtrxl.nn.positions import Encoding, Position, Rotary
 
 Make = Callable[..., nn.Module]
 
@@ -23,19 +24,19 @@ def name_of(part: Any) -> str:
     return repr(part) if isinstance(part, str) else getattr(part, "__name__", type(part).__name__)
 
 
-def maker(role: str, choice: str | Make, built_in: Mapping[Any, Make]) -> Make:
+def maker(role: str, choice: str | Make) -> Make:
     """What makes the part: a built-in one's class, or a user's class, partial or function."""
-    if isinstance(choice, str) and choice in built_in:
-        return built_in[choice]
+    key = f"core.{role}"
+    if isinstance(choice, str) and choice in PARTS[key]:
+        return built_in(key, choice)
     if isinstance(choice, nn.Module):
         raise ValueError(
             f"{role} is an instance of {name_of(choice)}, but each layer needs its own: pass the "
             "class, or a functools.partial of it"
         )
     if isinstance(choice, str) or not callable(choice):
-        raise ValueError(
-            f"{role} is {choice!r}, expected one of {', '.join(built_in)}, or a Flax module's class"
-        )
+        names = ", ".join(PARTS[key])
+        raise ValueError(f"{role} is {choice!r}, expected one of {names}, or a Flax module's class")
     try:
         inspect.signature(choice).bind()
     except TypeError as error:
@@ -120,7 +121,7 @@ def check_result(role: str, part: nn.Module, what: str, x: Any, shape: tuple[int
 
 def check_turns_by_lag(position: Position, num_heads: int, head_dim: int) -> None:
     """Refuse a `turn` under which the same queries and keys score otherwise a few places on."""
-    if type(position) in POSITIONS.values() or not overrides(position, Position, "turn"):
+    if type(position) is Rotary or not overrides(position, Position, "turn"):
         return
     x = np.random.default_rng(0).normal(size=(num_heads, 1, 3, head_dim)).astype(np.float32)
 

@@ -21,11 +21,9 @@ from gtrxl.masks import blank_out
 from gtrxl.nn import parts
 from gtrxl.nn.attention import Attention
 from gtrxl.nn.core import Core, as_flags, check_choice, check_input, check_like, check_positive
-from gtrxl.nn.gates import GATES
 from gtrxl.nn.kernels.attention import FastAttention
 from gtrxl.nn.kernels.layers import Dense
 from gtrxl.nn.memory import Memory, append, history_lengths, moved, real_first
-from gtrxl.nn.positions import POSITIONS
 
 
 @struct.dataclass
@@ -138,8 +136,8 @@ class GTrXL(Core):
     num_kv_heads: int | None = None
 
     def __post_init__(self) -> None:
-        gate = parts.maker("gate", self.gate, GATES)
-        parts.maker("position", self.position, POSITIONS)
+        gate = parts.maker("gate", self.gate)
+        parts.maker("position", self.position)
         if self.gate_bias is not None and not parts.takes_bias(gate):
             raise ValueError(
                 f"gate_bias is set, but gate {parts.name_of(self.gate)} takes no `bias`"
@@ -164,8 +162,8 @@ class GTrXL(Core):
         super().__post_init__()
 
     def setup(self) -> None:
-        gate = parts.maker("gate", self.gate, GATES)
-        position = parts.maker("position", self.position, POSITIONS)
+        gate = parts.maker("gate", self.gate)
+        position = parts.maker("position", self.position)
         attention = Attention if self.implementation == "plain" else FastAttention
         layer = nn.remat(Layer) if self.remat else Layer
         self.layers = [

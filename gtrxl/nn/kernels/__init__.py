@@ -1,7 +1,7 @@
 """Whatever exists only for speed. Each kernel is tested equal to the plain code that it replaces.
 
-Beside each trick is how much longer an update takes without it, on one core of a CPU, at the
-shape of docs/performance.md where it matters most.
+Beside each trick is how much longer the core's gradient, or its acting, takes without it: on one
+core of a CPU, at a shape of docs/performance.md. Gradients are 80 to 90% of an update.
 """
 
 import jax

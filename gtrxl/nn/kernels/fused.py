@@ -35,14 +35,14 @@ def equals_definition(module: Attention) -> bool:
 
     A result that depends on parameters is not known by then, and counts as different.
     """
-    j, random = np.arange(module.memory_length + 2), np.random.default_rng(0)
-    q = random.normal(size=(2, 2, module.num_heads, module.head_dim))
-    k, v = random.normal(size=(2, 2, len(j), module.num_kv_heads, module.head_dim))
+    slots, random = module.memory_length, np.random.default_rng(0)
+    j = np.arange(slots + 2)
     with jax.ensure_compile_time_eval(), jax.default_matmul_precision("highest"):
-        reach = jnp.array([[module.memory_length] * 2, [0, min(1, module.memory_length)]])
-        probe: Any = *(jnp.asarray(x, jnp.float32) for x in (q, k, v)), j[-2:], j, reach
-        expected, _ = Attention.attend(module, *probe, module.encoding())
-        gap = jnp.abs(attend(module, *probe) - expected).max()
+        q = jnp.float32(random.normal(size=(2, 2, module.num_heads, module.head_dim)))
+        k, v = jnp.float32(random.normal(size=(2, 2, len(j), module.num_kv_heads, module.head_dim)))
+        reach = jnp.array([[slots, slots], [0, min(1, slots)]])
+        expected, _ = Attention.attend(module, q, k, v, j[-2:], j, reach, module.encoding())
+        gap = jnp.abs(attend(module, q, k, v, j[-2:], j, reach) - expected).max()
     tolerance = 1e-4 if jnp.finfo(module.dtype).bits >= 32 else 0.05
     return not isinstance(gap, jax.core.Tracer) and float(gap) < tolerance
 
