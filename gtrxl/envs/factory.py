@@ -32,7 +32,6 @@ if TYPE_CHECKING:
     from gtrxl.config.schema import EnvConfig
 
 EnvLike = str | JaxEnv | gymnasium.vector.VectorEnv | foreign.ParallelGame | Callable[..., Any]
-Describe = Callable[[Any, Mapping[str, Any]], Spec]  # from spaces, and the info of a reset
 
 # The start of an id: the module that registers it with gymnasium, and the package that has it.
 FAMILIES = {
@@ -56,7 +55,7 @@ class EnvFactory:
     size: int | None = None  # its number of rows, unless it can have any
     agents: int = 1  # the rows that each copy of a game takes
     use: Use = "bootstrapping"
-    spare: list[Lease] = field(default_factory=list, compare=False)  # opened to learn the spec
+    spare: list[Lease] = field(default_factory=list, compare=False)  # left open by `open_as`
     reported: set[str] = field(default_factory=set, compare=False)  # info that is not logged
 
     def vector(self, size: int, workers: bool = False, seed: int = 0) -> VectorEnv:
@@ -80,7 +79,7 @@ class EnvFactory:
             else:
                 if not workers:
                     env.open_here(self.lease, seed)
-                self.close()
+                self.close()  # a worker may need what the spare one holds
                 env.open_in_workers(self.make, seed)
             return GymVector(env, self.spec, stack.pop_all().close, self.use, self.reported)
 
@@ -112,51 +111,47 @@ class EnvFactory:
         return self.spare.pop() if self.spare else self.make()
 
     def close(self) -> None:
-        """Closes now what would be closed when the factory is dropped. Batches stay open."""
+        """Closes the environment that `open_as` left open, if no batch has taken it."""
         while self.spare:
             self.spare.pop().close()
 
 
 def open_as(options: "EnvConfig", env: EnvLike, kwargs: Mapping[str, Any]) -> EnvFactory:
-    """`env`, to be read as a run with these options reads its own."""
-    reading = options.action_mask_key, options.num_symbols, options.episodes_per_task
-    factory = open_env(env, kwargs, *reading, options.text_features)
-    return factory if options.bootstrap_truncated else replace(factory, use="training")
-
-
-def open_env(
-    env: EnvLike,
-    kwargs: Mapping[str, Any],
-    mask_key: str | None,
-    symbols: int | None = None,
-    episodes_per_task: int = 1,
-    text: int = 128,
-) -> EnvFactory:
-    """Make one environment and reset it, to learn its spec."""
-    describe = partial(Spec.of, mask_key=mask_key, symbols=symbols, text_features=text)
+    """Make one environment and reset it, to learn how a run with these options reads it."""
     maker = _maker(_find(env) if isinstance(env, str) else env, kwargs)
     make, sandbox = partial(_make, maker, str(env), dict(kwargs)), Sandbox(0)
-    borrowed, unused = borrowed_by(maker), sandbox.fingerprint()
+    borrowed, untouched = borrowed_by(maker), sandbox.fingerprint()
     with sandbox:
         made = make()
-    if isinstance(env, str) and isinstance(made, gymnasium.Env) and _is_bare(made):
-        task = getattr(made.unwrapped, "jax_env", None)
-        made = task if isinstance(task, JaxEnv) else made
+    if isinstance(env, str):
+        made = _built_in_task(made) or made
     if not foreign.runs_on_host(made):
-        return _open_jax(made, describe, episodes_per_task)
-    # A function may give the same environment every time, which then must stay open. A new one is
-    # made again, so that what it draws follows the run's seed.
+        return _open_jax(made, options)
+    # This one is closed again, and the rows are made under the run's seed. But a function may
+    # return the same one every time. Unless it is plainly new, it stays open for the first row.
     is_new = isinstance(maker, type) or getattr(maker, "func", None) is gymnasium.make
-    is_new |= sandbox.fingerprint() != unused
+    is_new |= sandbox.fingerprint() != untouched
+    episodes = options.episodes_per_task
     with ExitStack() as stack:
-        lease = stack.enter_context(closing(_leased(lambda: made, borrowed, episodes_per_task)))
-        with sandbox:
-            facts = _probe(lease.env, describe)
-        spare = [] if is_new or lease.id in borrowed else [lease]
-        if spare:
+        lease = stack.enter_context(closing(_leased(lambda: made, borrowed, episodes)))
+        with sandbox, foreign.without_running_statistics(lease.env):
+            factory = _probe(lease.env, options)
+        if not (is_new or lease.id in borrowed):
+            factory.spare.append(lease)
             stack.pop_all()
-    make = partial(_leased, make, borrowed, episodes_per_task)
-    return EnvFactory(**facts, make=make, episodes_per_task=episodes_per_task, spare=spare)
+    use: Use = "bootstrapping" if options.bootstrap_truncated else "training"
+    make = partial(_leased, make, borrowed, episodes)
+    return replace(factory, make=make, episodes_per_task=episodes, use=use)
+
+
+def open_env(env: EnvLike, kwargs: Mapping[str, Any], mask_key: str | None) -> EnvFactory:
+    from gtrxl.config.schema import EnvConfig
+
+    return open_as(EnvConfig(action_mask_key=mask_key), env, kwargs)
+
+
+def _spec(env: Any, info: Mapping[str, Any], options: "EnvConfig") -> Spec:
+    return Spec.of(env, info, options.action_mask_key, options.num_symbols, options.text_features)
 
 
 def _leased(make: Callable[[], Any], borrowed: set[int], episodes: int) -> Lease:
@@ -166,27 +161,27 @@ def _leased(make: Callable[[], Any], borrowed: set[int], episodes: int) -> Lease
     return lease
 
 
-def _probe(env: Any, describe: Describe) -> dict[str, Any]:
-    """The fields of the factory that a reset shows."""
-    with foreign.without_running_statistics(env):
-        if foreign.is_game(env):
-            row = foreign.shared_spaces(env)
-            info = foreign.checked_reset(env, seed=0)[1].get(first_agent(env)) or {}
-            return {"spec": describe(row, info), "agents": len(env.possible_agents)}
-        if not isinstance(env, gymnasium.vector.VectorEnv):
-            method = {masks.METHOD: None} if env.has_wrapper_attr(masks.METHOD) else {}
-            return {"spec": describe(env, {**method, **foreign.checked_reset(env, seed=0)[1]})}
-        row = foreign.single_spaces(stepped := _steppable(env))
-        info = infos.by_row(seeded_reset(stepped, range(env.num_envs))[1], env.num_envs)[0]
-        spec = describe(row, info | ({masks.METHOD: None} if foreign.masks_of_rows(env) else {}))
-        return {"spec": spec, "batched": True, "size": None if type(env) is Pool else env.num_envs}
+def _probe(env: Any, options: "EnvConfig") -> EnvFactory:
+    """What a reset shows of a game, a single environment or a vector of them."""
+    if foreign.is_game(env):
+        row = foreign.shared_spaces(env)
+        info = foreign.checked_reset(env, seed=0)[1].get(first_agent(env)) or {}
+        return EnvFactory(_spec(row, info, options), agents=len(env.possible_agents))
+    if not isinstance(env, gymnasium.vector.VectorEnv):
+        info = {masks.METHOD: None} if env.has_wrapper_attr(masks.METHOD) else {}
+        return EnvFactory(_spec(env, {**info, **foreign.checked_reset(env, seed=0)[1]}, options))
+    row = foreign.single_spaces(stepped := _steppable(env))
+    info = infos.by_row(seeded_reset(stepped, range(env.num_envs))[1], env.num_envs)[0]
+    info |= {masks.METHOD: None} if foreign.masks_of_rows(env) else {}
+    size = None if type(env) is Pool else env.num_envs
+    return EnvFactory(_spec(row, info, options), batched=True, size=size)
 
 
 def _steppable(env: Any) -> Any:
     return Pool(env) if is_pool(env) and type(env) is not Pool else env
 
 
-def _open_jax(env: Any, describe: Describe, episodes: int) -> EnvFactory:
+def _open_jax(env: Any, options: "EnvConfig") -> EnvFactory:
     import jax
 
     if isinstance(env, tuple) and len(env) == 2 and foreign.is_gymnax(env[0]):
@@ -195,16 +190,16 @@ def _open_jax(env: Any, describe: Describe, episodes: int) -> EnvFactory:
     info: dict[str, Any] = {}
     key = jax.ShapeDtypeStruct((2,), "uint32")
     jax.eval_shape(lambda key: info.update(checked("reset", env.reset(key))[1].info), key)
-    spec, own = describe(env, info), env.env if isinstance(env, Gymnax) else env
+    spec, own = _spec(env, info, options), env.env if isinstance(env, Gymnax) else env
     if hasattr(own, masks.METHOD) and spec.mask_key and spec.choices and not spec.mask_in:
         raise UsageError(
             f"an environment in JAX cannot give its masks by a method {masks.METHOD}: put the mask "
             f"under {spec.mask_key!r} in its observation, or in the info of every TimeStep. "
             "To train without masks, set env.action_mask_key = null"
         )
-    if episodes > 1:
+    if (episodes := options.episodes_per_task) > 1:
         env = JaxEpisodes(env, episodes)
-    return EnvFactory(describe(env, info), env, episodes_per_task=episodes)
+    return EnvFactory(_spec(env, info, options), env, episodes_per_task=episodes)
 
 
 def _maker(env: Any, kwargs: Mapping[str, Any]) -> Callable[..., Any]:
@@ -255,6 +250,9 @@ def _find(name: str) -> Any:
     return partial(gymnasium.make, gymnasium.registry.get(name, name), disable_env_checker=True)
 
 
-def _is_bare(env: Any) -> bool:
-    """Whether no wrapper changes what the environment does, so that its JAX form is the same."""
-    return all(isinstance(x, gymnasium.wrappers.OrderEnforcing) for x in foreign.layers(env)[:-1])
+def _built_in_task(env: Any) -> JaxEnv | None:
+    """The JAX form of a task that gymnasium made, if no wrapper changes what it does."""
+    *wrappers, inner = foreign.layers(env)
+    is_bare = all(isinstance(x, gymnasium.wrappers.OrderEnforcing) for x in wrappers)
+    task = getattr(inner, "jax_env", None) if isinstance(inner, gymnasium.Env) else None
+    return task if is_bare and isinstance(task, JaxEnv) else None

@@ -1,7 +1,8 @@
 """Tells what kind of environment a user has given, and refuses what cannot be honoured."""
 
 import inspect
-import re
+import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -19,11 +20,6 @@ PORT = (
     "Subclass gymnasium.Env, with gymnasium's spaces, a reset(self, *, seed=None, options=None) "
     "that returns (observation, info), and a step that returns (observation, reward, terminated, "
     "truncated, info). shimmy's GymV21CompatibilityV0 wraps an environment of the old gym"
-)
-# What Python says when the old interface meets a caller or a wrapper of the new one.
-OLD_INTERFACE = re.compile(
-    r"reset\(\) got an unexpected keyword argument '(seed|options)'"
-    r"|values to unpack \(expected (5, got 4|4)"
 )
 
 
@@ -46,11 +42,9 @@ def _checked(env: Any, name: str, count: int, *args: Any, **kwargs: Any) -> Any:
     try:
         result = getattr(env, name)(*args, **kwargs)
     except (TypeError, ValueError) as error:
-        if not _is_mismatch(error):
-            raise
-        raise UsageError(
-            f"{name} seems to follow the old gym interface: {error}. {PORT}"
-        ) from error
+        if _is_old_interface(error):
+            raise UsageError(f"{name} seems to follow the old gym: {error}. {PORT}") from error
+        raise
     if isinstance(result, (tuple, list)) and len(result) == count:
         listed = (list, tuple) if isinstance(env, VectorEnv) else ()
         if isinstance(result[-1], (dict, listed, Mapping)):  # the quickest to tell come first
@@ -63,14 +57,13 @@ def _checked(env: Any, name: str, count: int, *args: Any, **kwargs: Any) -> Any:
     )
 
 
-def _is_mismatch(error: Exception) -> bool:
-    """Whether it arose in handing on a reset or a step, rather than in the simulation."""
-    raiser = inspect.getinnerframes(error.__traceback__, 1)[-1]  # type: ignore[arg-type]
-    in_gymnasium = raiser.frame.f_globals.get("__name__", "").startswith("gymnasium.")
-    if in_gymnasium and raiser.function == "reset" and "unpack" in str(error):
-        return True
-    handing_on = isinstance(error, TypeError) or ".step(" in "".join(raiser.code_context or ())
-    return (handing_on or in_gymnasium) and OLD_INTERFACE.search(str(error)) is not None
+def _is_old_interface(error: Exception) -> bool:
+    """Whether a reset takes no seed or options, or a wrapper got the wrong number of results."""
+    if isinstance(error, TypeError):
+        return "reset() got an unexpected keyword argument" in str(error)
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    in_wrapper = isinstance(frame.f_locals.get("self"), gymnasium.Wrapper)
+    return in_wrapper and frame.f_code.co_name in ("reset", "step") and "to unpack" in str(error)
 
 
 def layers(env: Any) -> list[Any]:
@@ -84,7 +77,7 @@ def of_rows(env: Any, name: str) -> tuple[Any, ...]:
 
 
 def masks_of_rows(env: Any) -> Callable[[], Any] | None:
-    """What asks a vector environment for its masks, if it or its rows have that method."""
+    """A function that gives each row's mask, if the vector or its rows have a method for that."""
     if _rows_have(env, masks.METHOD):
         return partial(env.unwrapped.call, masks.METHOD)
     return getattr(env, masks.METHOD, None) or getattr(env.unwrapped, masks.METHOD, None)
@@ -97,7 +90,7 @@ def _rows_have(env: Any, name: str) -> bool:
 
 @contextmanager
 def without_running_statistics(env: Any) -> Iterator[None]:
-    """Refuses a NormalizeObservation, at any depth, whose statistics move within."""
+    """Refuses a NormalizeObservation, at any depth, whose statistics move inside this block."""
 
     def counts() -> list[Any]:
         rows = env.unwrapped.envs if isinstance(env.unwrapped, SyncVectorEnv) else ()
@@ -154,12 +147,12 @@ def runs_on_host(env: Any) -> bool:
 
 
 def is_game(env: Any) -> bool:
-    return _is_pettingzoos(env, "ParallelEnv")
+    return isinstance(env, _pettingzoos("ParallelEnv"))
 
 
-def _is_pettingzoos(env: Any, name: str) -> bool:
-    kinds = ((x.__module__.partition(".")[0], x.__name__) for x in type(env).__mro__)
-    return ("pettingzoo", name) in kinds
+def _pettingzoos(name: str) -> Any:
+    """One of its classes. Where it has not been imported, nothing can be of that class."""
+    return getattr(sys.modules.get("pettingzoo"), name, ())
 
 
 def is_gymnax(env: Any) -> bool:
@@ -167,22 +160,23 @@ def is_gymnax(env: Any) -> bool:
 
 
 def require_jax_env(env: Any) -> JaxEnv:
-    """What is no gymnasium.Env must be a JaxEnv."""
+    """What does not run on the host must be a JaxEnv. The error says what else it looks like."""
     name = type(env).__name__
     if hasattr(env, "step_wait"):
         raise UsageError(
             f"{name} is a vector environment, but no gymnasium.vector.VectorEnv. Pass one of "
             "those, or a function that makes a single environment"
         )
-    if hasattr(env, "possible_agents") or _is_pettingzoos(env, "AECEnv"):
+    if hasattr(env, "possible_agents") or isinstance(env, _pettingzoos("AECEnv")):
         raise UsageError(
             f"{name} has several agents, but is no pettingzoo.ParallelEnv. For an AEC game, pass "
             "its parallel_env, or convert it with pettingzoo.utils.aec_to_parallel"
         )
     if _takes(getattr(env, "step", None), 1) and not _takes(env.step, 3):
         raise UsageError(f"{name} steps like a gym environment, but is no gymnasium.Env. {PORT}")
-    if not isinstance(env, JaxEnv):
-        raise UsageError(f"expected a gymnasium.Env or a JaxEnv, but got {name}")
+    if isinstance(env, type) or not isinstance(env, JaxEnv):
+        kinds = "a gymnasium.Env or VectorEnv, a PettingZoo ParallelEnv or a JaxEnv"
+        raise UsageError(f"expected {kinds}, but got {name}: {env!r:.80}")
     if not (_takes(env.reset, 1) and _takes(env.step, 3)):
         raise UsageError(f"as a JaxEnv, {name} needs reset(key) and step(key, state, action)")
     return env

@@ -1,7 +1,6 @@
 """A gymnasium vector environment as a batch. Every environment outside JAX comes this way."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from copy import deepcopy
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from typing import Any, Literal
 
@@ -21,7 +20,7 @@ from gtrxl.envs.vector import Observation, Transition
 from gtrxl.errors import UsageError
 
 Infos = list[dict[str, Any]]  # one for each row
-Use = Literal["bootstrapping", "training", "evaluation"]  # the first is training that does so
+Use = Literal["bootstrapping", "training", "evaluation"]  # the first trains on final observations
 SAME_STEP, NEXT_STEP = AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP
 DISABLED = AutoresetMode.DISABLED
 FINAL_OBS = "final_obs", "final_observation", "terminal_observation"
@@ -42,16 +41,15 @@ class GymVector:
         self.skipped = BOOKKEEPING if is_pool(env.unwrapped) else ()
 
     def reset(self, seeds: Any) -> tuple[None, Observation]:
-        self.sandbox, everywhere = Sandbox(int(seeds[0])), np.ones(len(seeds), bool)
+        self.sandbox, nowhere = Sandbox(int(seeds[0])), np.zeros(len(seeds), bool)
         with self.sandbox:
-            obs, rows = self._read(*seeded_reset(self.env, seeds))
             self.count = BatchCount(self.env, ask_workers=self.use == "evaluation")
+            obs, rows = self._read(*seeded_reset(self.env, seeds))
             self.ignored = {*self.mask_keys, *self.count.keys, *FINAL_OBS, WAITING}
             self.may_idle = self.mode in (None, NEXT_STEP) or WAITING in rows[0]
             self.latest: Infos = [{} for _ in rows]
-            return None, self._observe(
-                obs, rows, np.zeros(len(rows), np.float32), everywhere, ~everywhere
-            )
+            self.signs: np.ndarray | None = None  # see `_only_reset`
+            return None, self._observe(obs, rows, nowhere.astype(np.float32), ~nowhere, nowhere)
 
     def step(self, state: None, action: Any) -> tuple[None, Observation, Transition]:
         with self.sandbox:  # entered while the action is still being computed
@@ -59,23 +57,21 @@ class GymVector:
             obs, rows = next_obs, last = self._read(obs, info)
             idle, reward = self.idle, self._column("the reward", reward, np.float32)
             terminated, truncated = (self._column("an end's flag", x, bool) for x in flags)
+            if self.mode in (None, NEXT_STEP):
+                self._check_mode(obs, rows, reward, terminated | truncated)
             reward[idle], ended = 0, (terminated | truncated) & ~idle
-            if self.mode in (None, NEXT_STEP) and (terminated | truncated).any():
-                self._check_mode(obs, rows, terminated | truncated)
             if (any_ended := ended.any()) and self.mode == SAME_STEP:
                 next_obs, last = self._before_reset(obs, rows, ended, terminated)
-            counts = self._logged(last, ended), self.count.read(last, ended, idle)
+            logged = self._logged(last, ended)
+            recorded = self.count.read(last, ended, truncated, idle)
             if any_ended and self.mode == DISABLED:
                 obs, rows = self._reset_rows(obs, rows, ended)
-            seen = self._observe(obs, rows, reward, ended | idle, ended & (self.mode == NEXT_STEP))
+            resets_next = ended & (self.mode in (None, NEXT_STEP))
+            seen = self._observe(obs, rows, reward, ended | idle, resets_next)
         if next_obs is not obs:
             raise_faults(self.spec.faults(next_obs), " at the end of an episode")
-        ends = terminated | idle, truncated
-        return (
-            None,
-            seen,
-            Transition(next_obs, reward, *ends, *counts, idle if self.may_idle else None),
-        )
+        step = Transition(next_obs, reward, terminated | idle, truncated, logged, recorded)
+        return None, seen, step._replace(idle=idle) if self.may_idle else step
 
     def _read(self, obs: Any, info: Any) -> tuple[Any, Infos]:
         """A copy of the observations, and each row's info."""
@@ -107,20 +103,38 @@ class GymVector:
         raise_faults(spec.faults(obs, reward, mask))
         return Observation(obs, mask, reward, start)
 
-    def _check_mode(self, obs: Any, rows: Infos, ended: np.ndarray) -> None:
-        """A final observation that has been replaced shows a reset within the step."""
-        finals, replaced = _finals(rows, ended), False
+    def _check_mode(self, obs: Any, rows: Infos, reward: Any, ended: np.ndarray) -> None:
+        """Holds an environment to next-step autoreset, or finds that it resets within the step."""
+        finals = _finals(rows, ended)
         if finals and self.mode is None:
             self.mode = SAME_STEP
             return
-        if finals:
-            given = self._with(obs, finals)
-            replaced = any((x != y).any() for x, y in zip(*map(_arrays, (obs, given)), strict=True))
-        if self.mode is None or replaced or (ended & self.idle).any():
+        replaced = finals and (self._flat(obs) != self._flat(self._with(obs, finals))).any()
+        unproven = self.mode is None and not self._only_reset(obs, reward, ended)
+        if replaced or unproven or (ended & self.idle).any():
             raise UsageError(
                 "the vector environment does not say rightly when it resets a row: set its "
                 'metadata["autoreset_mode"] to AutoresetMode.SAME_STEP, NEXT_STEP or DISABLED'
             )
+
+    def _only_reset(self, obs: Any, reward: np.ndarray, ended: np.ndarray) -> bool:
+        """Whether the idle rows were reset, rather than taken through an episode's first step.
+
+        Each must be unpaid and show a sign of a reset: a number that all rows had alike at the
+        start, and that the first step changed in all of them, as it does a clock or a step's cost.
+        """
+        numbers = self._flat(obs, reward, ended)
+        if self.signs is None:
+            starts = self._flat(self.obs, 0 * reward, 0 * reward)
+            self.start = starts[0]
+            self.signs = (starts == self.start).all(axis=0) & (numbers != self.start).all(axis=0)
+        shown = (numbers[self.idle] == self.start) & self.signs
+        return bool(shown.any(axis=1).all() and not reward[self.idle].any())
+
+    def _flat(self, obs: Any, *columns: np.ndarray) -> np.ndarray:
+        """Each row's observation as one vector, followed by `columns`."""
+        parts = (x for _, _, x in spaces.leaves(self.spec.observation_space, obs))
+        return np.hstack([x.reshape(len(x), -1) for x in (*parts, *columns)])
 
     def _before_reset(
         self, obs: Any, rows: Infos, ended: Any, terminated: Any
@@ -134,15 +148,23 @@ class GymVector:
                     "the vector environment truncated an episode and reset it, with no final_obs "
                     "in info to bootstrap from. Give that, or set env.bootstrap_truncated = false"
                 )
-        if len(finals) < np.count_nonzero(
-            ended
-        ):  # the one before stands in, as it is of the same episode
-            obs = _replaced(obs, ended, (x[ended] for x in _arrays(self.obs)))
+        if len(finals) < ended.sum():  # the one before stands in, as it is of the same episode
+            obs = self._replaced(obs, ended, self.obs, ended)
         return self._with(obs, finals) if finals else obs, last
 
     def _with(self, obs: Any, finals: Mapping[int, Any]) -> Any:
         given = spaces.conform_rows(self.spec.raw_observation_space, list(finals.values()))
-        return _replaced(obs, list(finals), _arrays(given))
+        return self._replaced(obs, list(finals), given, ...)
+
+    def _replaced(self, obs: Any, rows: Any, other: Any, other_rows: Any) -> Any:
+        """A copy of a batch, in which `rows` are taken from the `other_rows` of another."""
+
+        def replace(_: spaces.Leaf, old: np.ndarray, new: np.ndarray) -> np.ndarray:
+            array = old.copy()
+            array[rows] = new[other_rows]
+            return array
+
+        return spaces.build(self.spec.observation_space, replace, obs, other)
 
     def _reset_rows(self, obs: Any, rows: Infos, ended: np.ndarray) -> tuple[Any, Infos]:
         options = _Options(reset_mask=ended.copy())
@@ -154,7 +176,7 @@ class GymVector:
                 "itself as env=: its agents may then end at different times"
             )
         rows = [(fresh if end else rows)[i] for i, end in enumerate(ended)]
-        return _replaced(obs, ended, (x[ended] for x in _arrays(first))), rows
+        return self._replaced(obs, ended, first, ended), rows
 
     def _logged(self, rows: Infos, ended: np.ndarray) -> dict[str, np.ndarray]:
         """The latest value of each number in the infos of each row's episode."""
@@ -165,9 +187,8 @@ class GymVector:
             if row and not idle:
                 latest |= row if type(self.env) is Copies else infos.flatten(row, self.ignored)
             found |= latest
-        keys = infos.loggable(
-            {k: x for k, x in found.items() if k not in self.ignored}, self.reported
-        )
+        found = {key: x for key, x in found.items() if key not in self.ignored}
+        keys = infos.loggable(found, self.reported)
         columns = {key: np.array([x.get(key) for x in self.latest], float) for key in keys}
         for i in ended.nonzero()[0]:
             self.latest[i] = {}
@@ -175,12 +196,12 @@ class GymVector:
 
 
 class _Options(dict[str, Any]):
-    """The options of a reset, which note whether anything has looked into them."""
+    """The options of a reset. They note being read, which shows that the mask is not ignored."""
 
     was_read = False
 
     def __getitem__(self, key: str) -> Any:
-        return self.copy()[key]
+        return self.copy()[key]  # through `__getattribute__`, which `[]` alone would bypass
 
     def __getattribute__(self, name: str) -> Any:
         if name != "was_read":  # `get`, `pop`, `copy`, and what pickling calls
@@ -199,14 +220,13 @@ def seeded_reset(env: Any, seeds: Sequence[int]) -> tuple[Any, Any]:
 
 
 def _mode(env: Any) -> AutoresetMode | None:
-    """How to step it, if it says. gymnasium's workers can reset single rows; their wrappers cannot.
-
-    Metadata is shared with other environments of its kind, so the attribute counts first.
-    """
+    """The mode to step it in; None if it names none."""
+    # Metadata is shared with other environments of its kind, so the attribute counts first.
     declared = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode"))
     if declared not in (None, *AutoresetMode, *(x.value for x in AutoresetMode)):
         raise UsageError(f"autoreset_mode is {declared!r}, expected one of {list(AutoresetMode)}")
     mode = declared and AutoresetMode(declared)
+    # gymnasium's workers can reset single rows at once, which spares the idle steps.
     resets_rows = type(env) is AsyncVectorEnv and env.shared_memory
     return DISABLED if resets_rows and mode == NEXT_STEP else mode
 
@@ -215,17 +235,3 @@ def _finals(rows: Infos, ended: np.ndarray) -> dict[int, Any]:
     """The final observations that the infos give, by row."""
     found = ((i, rows[i].get(key)) for i in ended.nonzero()[0] for key in FINAL_OBS)
     return {int(i): x for i, x in found if x is not None}
-
-
-def _arrays(obs: Any) -> list[np.ndarray]:
-    if isinstance(obs, np.ndarray):
-        return [obs]
-    return [x for part in (obs.values() if isinstance(obs, dict) else obs) for x in _arrays(part)]
-
-
-def _replaced(obs: Any, rows: Any, values: Iterable[np.ndarray]) -> Any:
-    """A copy of a batch in which `rows` have other `values`, given for each of its arrays."""
-    copy = obs.copy() if isinstance(obs, np.ndarray) else deepcopy(obs)
-    for array, x in zip(_arrays(copy), values, strict=True):
-        array[rows] = x
-    return copy

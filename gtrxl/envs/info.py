@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Mapping
+from contextlib import suppress
 from numbers import Number
 from typing import Any
 
@@ -14,7 +15,9 @@ from gtrxl.errors import UsageError
 LONGEST = 16  # the most numbers that are logged of one array or list
 
 
-def flatten(info: Mapping[Any, Any], ignored: Container[Any], xp: Any = np) -> dict[str, Any]:
+def flatten(
+    info: Mapping[Any, Any], ignored: Container[Any] = (), xp: Any = np, prefix: str = ""
+) -> dict[str, Any]:
     """`{"a": {"b": [1, 2]}}` gives `a/b/0` and `a/b/1`.
 
     What is numeric but cannot be logged maps to None. Text and other objects are left out.
@@ -23,37 +26,29 @@ def flatten(info: Mapping[Any, Any], ignored: Container[Any], xp: Any = np) -> d
     for key, value in info.items():
         if key in ignored:
             continue
-        if isinstance(value, SCALAR):  # most are, and this runs for each row at each step
-            flat[str(key)] = float(value)
-        else:
-            flat.update(_numbers(str(key), value, xp))
+        name = f"{prefix}{key}"
+        if isinstance(value, SCALAR):
+            flat[name] = float(value)
+        elif isinstance(value, Mapping) or hasattr(value, "_asdict"):
+            parts = value if isinstance(value, Mapping) else value._asdict()
+            flat |= flatten(parts, (), xp, f"{name}/")
+        elif isinstance(value, list | tuple):
+            found = flatten(dict(enumerate(value[: LONGEST + 1])), (), xp, f"{name}/")
+            flat |= {name: None} if found and max(len(found), len(value)) > LONGEST else found
+        elif isinstance(value, Number) or hasattr(value, "__array__"):
+            flat |= _entries(name, value, xp)
     return flat
 
 
-def _numbers(name: str, value: Any, xp: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, SCALAR):
-        yield name, float(value)
-    elif isinstance(value, Mapping) or hasattr(value, "_asdict"):
-        for key, part in (value if isinstance(value, Mapping) else value._asdict()).items():
-            yield from _numbers(f"{name}/{key}", part, xp)
-    elif isinstance(value, list | tuple):
-        parts = enumerate(value[: LONGEST + 1])
-        found = [item for i, part in parts for item in _numbers(f"{name}/{i}", part, xp)]
-        yield from [(name, None)] if found and max(len(found), len(value)) > LONGEST else found
-    elif isinstance(value, Number) or hasattr(value, "__array__"):
-        kind = getattr(getattr(value, "dtype", None), "kind", "f")
-        if kind not in "OUSMm":
-            yield from [(name, None)] if kind == "c" else _entries(name, value, xp)
-
-
-def _entries(name: str, value: Any, xp: Any) -> list[tuple[str, Any]]:
-    if math.prod(getattr(value, "shape", ())) > LONGEST:
-        return [(name, None)]
-    try:
-        array = xp.asarray(value, dtype=float)
-    except (TypeError, ValueError, RuntimeError):
-        return [(name, None)]
-    return [("/".join([name, *map(str, at)]), array[at].copy()) for at in np.ndindex(array.shape)]
+def _entries(name: str, value: Any, xp: Any) -> dict[str, Any]:
+    kind = getattr(getattr(value, "dtype", None), "kind", "f")
+    if kind in "OUSMm":  # objects, text and times
+        return {}
+    if kind != "c" and math.prod(getattr(value, "shape", ())) <= LONGEST:
+        with suppress(TypeError, ValueError, RuntimeError):
+            array = xp.array(value, dtype=float)
+            return {"/".join([name, *map(str, at)]): array[at] for at in np.ndindex(array.shape)}
+    return {name: None}
 
 
 def loggable(flat: Mapping[str, Any], reported: set[str]) -> dict[str, Any]:

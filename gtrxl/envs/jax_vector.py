@@ -49,7 +49,8 @@ class JaxVector:
             stepped = jax.tree.map_with_path(_typed_like, stepped, state)
             return key, reset_key, (stepped, seen), transition
 
-        keys, reset_keys, rows, transition = jax.vmap(one)(state[0], state[1], self.typed(action))
+        action = spaces.build(self.spec.action_space, _typed_action, action)
+        keys, reset_keys, rows, transition = jax.vmap(one)(state[0], state[1], action)
         ended = transition.terminated | transition.truncated
         env_state, (obs, mask) = _replace_where(ended, rows, jax.vmap(self._begin), reset_keys)
         return (keys, env_state), Observation(obs, mask, transition.reward, ended), transition
@@ -57,24 +58,10 @@ class JaxVector:
     def close(self) -> None:
         pass
 
-    def typed(self, action: Any) -> Any:
-        """With each Box in its own type, as far as JAX has it. Choices stay int32."""
-        parts = spaces.leaves(self.spec.action_space, action)
-
-        def cast(leaf: spaces.Leaf) -> Any:
-            x, dtype = next(parts)[2], jax.dtypes.canonicalize_dtype(leaf.dtype)
-            if not isinstance(leaf, Box) or x.dtype == dtype:
-                return x
-            bounds = (spaces.saturated(bound, dtype) for bound in (leaf.low, leaf.high))
-            return jnp.clip(jnp.astype(x, dtype), *(jnp.broadcast_to(b, x.shape) for b in bounds))
-
-        return spaces.build(self.spec.action_space, cast)
-
     def _begin(self, key: Any) -> tuple[Any, Any]:
         state, first = checked("reset", self.env.reset(key))
-        return jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), state), self._seen(
-            first
-        )
+        state = jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), state)  # no weak types
+        return state, self._seen(first)
 
     def _info(self, step: TimeStep) -> dict[str, jax.Array]:
         flat = infos.flatten(step.info, masks.candidates(self.spec.mask_key), jnp)
@@ -110,14 +97,22 @@ def _replace_where(ended: Any, rows: PyTree, begin: Callable[[Any], PyTree], key
     return jax.lax.while_loop(lambda c: c[0].any(), reset_few, carry)[1] if many else carry[1]
 
 
+def _typed_action(leaf: spaces.Leaf, x: Any) -> Any:
+    """A Box in its own type, as far as JAX has it. Choices stay int32."""
+    dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
+    if not isinstance(leaf, Box) or x.dtype == dtype:
+        return x
+    low, high = (spaces.saturated(bound, dtype)[None] for bound in (leaf.low, leaf.high))
+    return jnp.clip(jnp.astype(x, dtype), low, high)
+
+
 def _typed_like(path: Any, new: Any, old: jax.Array) -> jax.Array:
+    """A leaf of the state after a step, with the type and shape that a scan needs."""
     new = jnp.broadcast_to(new, old.shape)
-    if new.dtype == old.dtype:
-        return jnp.asarray(new, old.dtype)  # strongly typed
-    if not jnp.can_cast(new.dtype, old.dtype, "same_kind"):
+    if new.dtype != old.dtype and not jnp.can_cast(new.dtype, old.dtype, "same_kind"):
         name = f"the environment's state{jax.tree_util.keystr(path)}"
         raise UsageError(f"{name} is {old.dtype} after reset, but {new.dtype} after step")
-    return new.astype(old.dtype)
+    return jnp.asarray(new, old.dtype)
 
 
 def _scalar(name: str, value: Any, dtype: Any) -> jax.Array:

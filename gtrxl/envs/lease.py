@@ -14,7 +14,7 @@ from gtrxl.envs.sandbox import Sandbox
 from gtrxl.errors import UsageError
 
 GRACE = 4.0  # seconds that workers get to close their environments
-HELD: weakref.WeakValueDictionary[int, "Lease"] = weakref.WeakValueDictionary()
+HELD: weakref.WeakValueDictionary[int, "Lease"] = weakref.WeakValueDictionary()  # by identity
 
 
 class InUseError(UsageError):
@@ -22,7 +22,7 @@ class InUseError(UsageError):
 
 
 class Lease:
-    """The sole use of `env`, until it is closed or dropped. Then `env` is, unless `borrowed`."""
+    """The sole use of `env`. Closing or dropping this closes `env`, unless it is `borrowed`."""
 
     def __init__(self, env: Any, borrowed: Container[int] = ()):
         self.env, self.id = env, _identity(env)
@@ -42,7 +42,7 @@ class Lease:
 
 
 def borrowed_by(function: Any) -> set[int]:
-    """The environments that a function names before it is called, as `lambda: env` does."""
+    """The identities of the open environments that a function refers to, as `lambda: env` does."""
     with suppress(TypeError, ValueError):
         names = inspect.getclosurevars(function)
         held = *names.nonlocals.values(), *names.globals.values(), *(function.__defaults__ or ())

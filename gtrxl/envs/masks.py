@@ -58,7 +58,7 @@ def flatten(space: Space[Any], mask: Any, batch: tuple[int, ...], xp: Any) -> An
 
 
 def _as_nested(mask: Any, batch: tuple[int, ...]) -> Any:
-    """A list that holds more than numbers is a tuple, unless it runs over a batch."""
+    """One row's list of arrays means the same as a tuple of them. In a batch, a list is of rows."""
     listed = isinstance(mask, list) or (isinstance(mask, np.ndarray) and mask.dtype == object)
     nests = listed and not batch and any(getattr(x, "ndim", not np.isscalar(x)) for x in mask)
     return tuple(mask) if nests else mask

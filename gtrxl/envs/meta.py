@@ -14,7 +14,7 @@ from gymnasium.spaces import Dict, Discrete
 from gtrxl.envs import spaces
 from gtrxl.envs.foreign import checked_reset, checked_step
 from gtrxl.envs.jax_env import JaxEnv, TimeStep, checked
-from gtrxl.envs.recorded import recorders
+from gtrxl.envs.recorded import RowCount, count_inside
 from gtrxl.errors import UsageError
 
 FLAG = "new_episode"  # in the observation: 1 where an episode of the same task has just ended
@@ -40,7 +40,7 @@ def _flagged(space: gymnasium.Space[Any], obs: Any, flag: Any) -> dict[str, Any]
 class GymEpisodes(gymnasium.Wrapper[Any, Any, Any, Any]):
     """A task is what a reset draws from one seed. The steps draw afresh in every episode.
 
-    It seeds the global generators too, so use it where those are its own.
+    It seeds the global generators too, so use it in a `Sandbox`.
     """
 
     def __init__(self, env: gymnasium.Env[Any, Any], count: int):
@@ -48,23 +48,23 @@ class GymEpisodes(gymnasium.Wrapper[Any, Any, Any, Any]):
             raise UsageError(
                 "env.episodes_per_task needs single environments, not a vector or game"
             )
-        super().__init__(env)
+        counter = count_inside(env, by_task=True)
+        super().__init__(env if counter else RowCount(env, by_task=True))
+        self.counter: Any = counter or self.env
         self.observation_space, self.count = _flagged_space(env.observation_space), count
-        self.recorded_key = recorders(env)[-1]._stats_key if recorders(env) else "episode"
         self.tasks = np.random.default_rng()
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
         if seed is not None:
             self.tasks = np.random.default_rng(seed)
+        self.counter.finish()
         self.task, self.returns = int(self.tasks.integers(2**31)), list[float]()
         return self._begin()
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, Any]:
         obs, reward, terminated, truncated, info = checked_step(self.env, action)
-        self.returns[-1] += float(spaces.one("the reward", reward))
         if terminated or truncated:
-            if isinstance(recorded := info.get(self.recorded_key), Mapping) and "r" in recorded:
-                self.returns[-1] = float(spaces.one("the recorded return", recorded["r"]))
+            self.returns.append(self.counter.total - sum(self.returns))
             if len(self.returns) < self.count:
                 obs, first_info = self._begin()
                 return obs, reward, False, False, {**info, **first_info}
@@ -75,11 +75,10 @@ class GymEpisodes(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._seed(self.task)
         obs, info = checked_reset(self.env, seed=self.task)
         self._seed(int(self.tasks.integers(2**31)))
-        self.returns.append(0.0)
-        return _flagged(self.env.observation_space, obs, int(len(self.returns) > 1)), info
+        return _flagged(self.env.observation_space, obs, int(bool(self.returns))), info
 
     def _seed(self, seed: int) -> None:
-        """In place, so that whatever shares a generator follows."""
+        """Seeds every generator in place, so that whatever shares one follows."""
         np.random.seed(seed)
         random.seed(seed)
         for path, generator in _generators(self.env, ""):
@@ -98,7 +97,7 @@ def _generators(owner: Any, path: str, depth: int = 4) -> Iterator[tuple[str, An
         parts = dict(enumerate(owner[:16])) if isinstance(owner, list | tuple) else owner
         parts = parts if isinstance(parts, dict) else getattr(owner, "__dict__", {})
         for key, part in islice(parts.items(), 256):
-            wrapped = key == "env" and isinstance(owner, gymnasium.Wrapper)
+            wrapped = key == "env" and isinstance(owner, gymnasium.Wrapper)  # costs no depth
             yield from _generators(part, f"{path}/{key}", depth if wrapped else depth - 1)
 
 

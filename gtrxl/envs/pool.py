@@ -16,7 +16,7 @@ def is_pool(env: Any) -> bool:
 
 
 def is_atari(env: Any) -> bool:
-    """If so, its info has the unclipped "reward", and whether the game is "terminated"."""
+    """An Atari pool's info has the unclipped "reward", and "terminated" if the game is over."""
     return is_pool(env) and {"reward_clip", "episodic_life"} <= env.config.keys()
 
 
@@ -32,12 +32,8 @@ class Pool(VectorEnv[Any, Any, Any]):
     def __init__(self, pool: Any, remake: Callable[..., Any] | None = None):
         if pool.is_async or pool.config["max_num_players"] > 1:
             raise UsageError("an EnvPool must have one player, and a batch_size of its num_envs")
-        self.pool, self.remake, self.num_envs, self.config = (
-            pool,
-            remake,
-            pool.num_envs,
-            pool.config,
-        )
+        self.pool, self.remake = pool, remake
+        self.num_envs, self.config = pool.num_envs, pool.config
         self.single_observation_space = pool.observation_space
         self.single_action_space = pool.action_space
 
@@ -47,7 +43,8 @@ class Pool(VectorEnv[Any, Any, Any]):
             self.pool, self.num_envs = self.remake(num_envs=len(seed), seed=seed), len(seed)
         if options is None:
             return self.pool.reset()
-        # By the step that follows an end: after a lost life, `reset` would begin a new game.
+        # A pool resets a row when it is next stepped. After a lost life that goes on with the
+        # game, whereas the pool's `reset` would begin a new one.
         rows = np.flatnonzero(options["reset_mask"]).astype(np.int32)
         obs, *_, info = self.pool.step(_take(self.actions, rows), rows)
         place = np.zeros(self.num_envs, int)  # the other rows are not read

@@ -1,7 +1,8 @@
 """One copy of an environment as rows of a batch. Workers import this file, so it needs no JAX."""
 
 import random
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -9,9 +10,9 @@ import numpy as np
 
 from gtrxl.envs import info as infos
 from gtrxl.envs import masks, spaces
-from gtrxl.envs.foreign import checked_reset, checked_step
+from gtrxl.envs.foreign import checked_reset, checked_step, layers
 from gtrxl.envs.meta import GymEpisodes
-from gtrxl.envs.recorded import RECORDED, RowCount, recorders
+from gtrxl.envs.recorded import RECORDED, count_inside, stats_keys
 from gtrxl.envs.sandbox import draw_from
 from gtrxl.envs.spec import Spec
 from gtrxl.errors import UsageError
@@ -22,12 +23,15 @@ Seen = tuple[Any, dict[str, Any]]  # an observation and its info
 Step = tuple[Any, float, bool, bool, dict[str, Any]]  # as under gymnasium's same-step autoreset
 
 
-class Rows:
-    """Takes over the global generators, so call it in a `Sandbox`."""
+class Rows(ABC):
+    """Resets within the step that ends an episode. Use it in a `Sandbox`.
 
-    def __init__(self, env: Any, spec: Spec):
-        self.env, self.mask_keys = env, masks.candidates(spec.mask_key)
-        self.ignored = {*self.mask_keys, *(x._stats_key for x in recorders(env))}
+    Each copy has a stream of `np.random` to itself, which `step` must switch to.
+    """
+
+    def __init__(self, env: Any, spec: Spec, close: Callable[[], None] = lambda: None):
+        self.env, self.close, self.mask_keys = env, close, masks.candidates(spec.mask_key)
+        self.ignored = {*self.mask_keys, *stats_keys(env)}
 
     def reset(self, seed: int) -> list[Seen]:
         self.bits = np.random.MT19937(seed)
@@ -35,18 +39,14 @@ class Rows:
         random.seed(seed)
         return self._reset(seed=seed)
 
-    def step(self, actions: Sequence[Any]) -> list[Step]:
-        draw_from(self.bits)
-        return self._step(actions)
+    @abstractmethod
+    def step(self, actions: Sequence[Any]) -> list[Step]: ...
 
-    def _reset(self, **seed: int) -> list[Seen]:
-        raise NotImplementedError
-
-    def _step(self, actions: Sequence[Any]) -> list[Step]:
-        raise NotImplementedError
+    @abstractmethod
+    def _reset(self, **seed: int) -> list[Seen]: ...
 
     def _copied(self, obs: Any, info: Mapping[str, Any]) -> Seen:
-        """Safe from a buffer that is used again. Of `info`, only the numbers and the mask."""
+        """Copies, as a buffer may be used again. Of `info`, only the numbers and the mask."""
         obs = obs.copy() if type(obs) is np.ndarray else deepcopy(obs)
         if not info:
             return obs, {}
@@ -57,29 +57,30 @@ class Rows:
 class Single(Rows):
     """A `gymnasium.Env` is one row."""
 
-    def __init__(self, env: Any, spec: Spec):
-        super().__init__(env, spec)
-        self.asks = spec.mask_key == masks.METHOD and env.has_wrapper_attr(masks.METHOD)
-        self.count = RowCount(env, isinstance(env, GymEpisodes)) if recorders(env) else None
+    def __init__(self, env: Any, spec: Spec, close: Callable[[], None] = lambda: None):
+        super().__init__(env, spec, close)
+        self.asks_masks = spec.mask_key == masks.METHOD and env.has_wrapper_attr(masks.METHOD)
+        meta = [x for x in layers(env) if isinstance(x, GymEpisodes)]
+        self.count = meta[0].counter if meta else count_inside(env)
 
     def _reset(self, **seed: int) -> list[Seen]:
         obs, info = checked_reset(self.env, **seed)
         if seed and self.count:
-            self.count.read(True)  # what ended before this reset does not count
-        return [self._copied(obs, masks.with_method(self.env, info) if self.asks else info)]
+            self.count.read()  # what ended before this reset does not count
+        return [self._copied(obs, masks.with_method(self.env, info) if self.asks_masks else info)]
 
-    def _step(self, actions: Sequence[Any]) -> list[Step]:
+    def step(self, actions: Sequence[Any]) -> list[Step]:
+        draw_from(self.bits)
         obs, reward, terminated, truncated, info = checked_step(self.env, actions[0])
         reward, terminated, truncated = _scalars(reward, terminated, truncated)
         ended = terminated or truncated
-        if self.asks and not ended:
+        if self.asks_masks and not ended:
             info = masks.with_method(self.env, info)
         seen = last = self._copied(obs, info)
-        before = self.count.running() if self.count and ended else None
         if ended:
-            seen = _after(last, self._reset()[0])
+            seen = _with_final(self._reset()[0], last)
         if self.count:
-            last[1][RECORDED] = self.count.read(ended, before)
+            last[1][RECORDED] = self.count.read()
         return [(seen[0], reward, terminated, truncated, seen[1])]
 
 
@@ -95,7 +96,8 @@ class Game(Rows):
         self.shown = dict.fromkeys(self.env.possible_agents, anyone)
         return self._seen(obs, info, set(self.env.agents))
 
-    def _step(self, actions: Sequence[Any]) -> list[Step]:
+    def step(self, actions: Sequence[Any]) -> list[Step]:
+        draw_from(self.bits)
         chosen = {k: x for k, x in zip(self.shown, actions, strict=True) if k in self.env.agents}
         obs, *results, info = checked_step(self.env, chosen)
         results, played = [by_agent(result) for result in results], self.playing
@@ -109,7 +111,7 @@ class Game(Rows):
             if agent not in played:
                 reward, terminated, truncated = 0.0, False, over
             elif final[1][WAITING]:  # one that left without a word has terminated
-                seen, terminated = _after(final, seen), terminated or not truncated
+                seen, terminated = _with_final(seen, final), terminated or not truncated
             steps.append((seen[0], reward, terminated, truncated, seen[1]))
         return steps
 
@@ -146,5 +148,6 @@ def _scalars(reward: Any, terminated: Any, truncated: Any) -> tuple[float, bool,
     return reward, terminated, truncated
 
 
-def _after(last: Seen, first: Seen) -> Seen:
+def _with_final(first: Seen, last: Seen) -> Seen:
+    """The start of an episode, with the end of the one before in its info."""
     return first[0], first[1] | {"final_obs": last[0], "final_info": last[1]}

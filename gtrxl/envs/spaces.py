@@ -23,7 +23,7 @@ def children(space: Space[Any]) -> list[tuple[Any, Space[Any]]] | None:
 
 
 def is_text(space: Space[Any]) -> bool:
-    """Whether it holds no numbers, however deep."""
+    """Whether it is text, or a Dict or Tuple of nothing else."""
     if (parts := children(space)) is not None:
         return all(is_text(part) for _, part in parts)
     return isinstance(space, Text) or (space.dtype is not None and space.dtype.kind == "U")
@@ -37,12 +37,13 @@ def leaves(space: Space[Any], value: Any = None, path: str = "") -> Iterator[tup
         yield from leaves(part, None if value is None else value[key], f"{path}[{key!r}]")
 
 
-def build(space: Space[Any], make: Callable[[Any], Any]) -> Any:
-    """A value nested as `space` is, from `make(leaf)` called in the order of `leaves`."""
-    if (parts := children(space)) is None:
-        return make(space)
-    made = {key: build(part, make) for key, part in parts}
-    return made if isinstance(space, Dict) else tuple(made.values())
+def build(space: Space[Any], make: Callable[..., Any], *values: Any) -> Any:
+    """A value nested as `space` is, from `make(leaf, *parts)` with each value's part there."""
+    if isinstance(space, Dict):
+        return {key: build(s, make, *[x[key] for x in values]) for key, s in space.items()}
+    if isinstance(space, Tuple):
+        return tuple(build(s, make, *parts) for s, *parts in zip(space, *values, strict=True))
+    return make(space, *values)
 
 
 def unstack(space: Space[Any], batch: Any, size: int) -> list[Any]:
@@ -74,7 +75,7 @@ def as_read(space: Space[Any], symbols: int | None, text_features: int) -> Space
 
 
 def batch_shape(space: Space[Any], value: Any) -> tuple[int, ...]:
-    """() for one observation. What fits neither form is left for `conform` to explain."""
+    """(B,) for a batch of observations; () for one, and for what `conform` will refuse."""
     try:
         _, leaf, x = next(part for part in leaves(space, value) if not is_text(part[1]))
         shape = np.shape(_text_as_numbers(leaf, x))
@@ -86,11 +87,11 @@ def batch_shape(space: Space[Any], value: Any) -> tuple[int, ...]:
 def _text_as_numbers(leaf: Leaf, value: Any) -> Any:
     """A text or a batch of them, where the leaf is one. Anything else stays as it is."""
     if isinstance(leaf, TextFeatures):
-        if isinstance(value, str):
-            return encode_text(value, *leaf.shape)
-        listed = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim)
-        if listed and all(isinstance(text, str) for text in value):
-            return [encode_text(text, *leaf.shape) for text in value]
+        texts = value.tolist() if isinstance(value, np.ndarray) else value
+        if isinstance(texts, str):
+            return encode_text(texts, *leaf.shape)
+        if isinstance(texts, list | tuple) and all(isinstance(text, str) for text in texts):
+            return [encode_text(text, *leaf.shape) for text in texts]
     return value
 
 
@@ -148,7 +149,7 @@ def saturated(value: Any, dtype: np.dtype[Any]) -> np.ndarray:
 def conform(
     space: Any, value: Any, batch: tuple[int, ...] = (), xp: Any = np, path: str = "the observation"
 ) -> Any:
-    """A copy of `value` as arrays of `xp`. A wrong shape is an error."""
+    """A copy of `value` as the arrays that a network gets. What does not fit is an error."""
     if (parts := children(space)) is None:
         if (array := as_array(_text_as_numbers(space, value), xp)) is None:
             expected = "Text" if isinstance(space, TextFeatures) else space
@@ -181,19 +182,11 @@ def conform(
 def conform_rows(space: Any, rows: Sequence[Any]) -> Any:
     """`conform` for a batch that comes as a list of its rows."""
     try:
-        return conform(space, _by_leaf(space, rows), (len(rows),))
+        return conform(space, build(space, lambda _, *column: column, *rows), (len(rows),))
     except (UsageError, LookupError, TypeError, ValueError):
-        for row in rows:  # the message for one row is plainer
-            conform(space, row)
-        raise
-
-
-def _by_leaf(space: Any, rows: Sequence[Any]) -> Any:
-    if (parts := children(space)) is None:
-        return rows
-    if isinstance(space, Tuple):
-        return [_by_leaf(*pair) for pair in zip(space, zip(*rows, strict=True), strict=True)]
-    return {key: _by_leaf(s, [row[key] for row in rows]) for key, s in parts if not is_text(s)}
+        pass  # one row at a time is slower, but its message is plainer
+    conformed = [conform(space, row) for row in rows]
+    return build(without_text(space), lambda _, *column: np.stack(column), *conformed)
 
 
 def to_json(space: Space[Any], path: str) -> dict[str, Any]:

@@ -4,7 +4,6 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -15,7 +14,7 @@ from gtrxl.envs import masks, spaces
 from gtrxl.errors import UsageError
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class Spec:
     """Held as JSON text, so that it compares, hashes and saves as it is.
 
@@ -24,6 +23,18 @@ class Spec:
     """
 
     text: str
+
+    def __post_init__(self) -> None:
+        self.data: dict[str, Any] = json.loads(self.text)
+        self.raw_observation_space = spaces.from_json(self.data["observation"])
+        # As the network gets it: text is a Box, or with no features is left out.
+        self.observation_space = spaces.without_text(self.raw_observation_space)
+        self.action_space = spaces.from_json(self.data["action"])
+        self.choices = spaces.choices(self.action_space)  # the number of options of each
+        parts = spaces.leaves(self.action_space)
+        self.continuous = sum(math.prod(x.shape) for _, x, _ in parts if isinstance(x, Box))
+        self.mask_in: str | None = self.data["mask"]["in"] if self.choices else None  # obs or info
+        self.mask_key: str | None = self.data["mask"]["key"]
 
     @classmethod
     def of(
@@ -53,42 +64,6 @@ class Spec:
             raise UsageError(f"the action space holds Text; supported are {spaces.SUPPORTED}")
         return cls(json.dumps(data))
 
-    @cached_property
-    def data(self) -> dict[str, Any]:
-        return json.loads(self.text)
-
-    @cached_property
-    def raw_observation_space(self) -> Space[Any]:
-        return spaces.from_json(self.data["observation"])
-
-    @cached_property
-    def observation_space(self) -> Space[Any]:
-        """As the network gets it: text is a Box, or with no features is left out."""
-        return spaces.without_text(self.raw_observation_space)
-
-    @cached_property
-    def action_space(self) -> Space[Any]:
-        return spaces.from_json(self.data["action"])
-
-    @cached_property
-    def choices(self) -> tuple[int, ...]:
-        """The number of options of each discrete choice."""
-        return spaces.choices(self.action_space)
-
-    @cached_property
-    def continuous(self) -> int:
-        parts = spaces.leaves(self.action_space)
-        return sum(math.prod(leaf.shape) for _, leaf, _ in parts if isinstance(leaf, Box))
-
-    @cached_property
-    def mask_in(self) -> str | None:
-        """Where the action mask is: "obs", "info" or nowhere."""
-        return self.data["mask"]["in"] if self.choices else None
-
-    @cached_property
-    def mask_key(self) -> str | None:
-        return self.data["mask"]["key"]
-
     def require(self, other: "Spec") -> None:
         """Refuse an environment that the agent would misread. Other differences do not matter."""
 
@@ -97,7 +72,9 @@ class Spec:
 
         if _as_seen(self.observation_space) != _as_seen(other.observation_space):
             refuse("observation space", self.observation_space, other.observation_space)
-        if not _same_actions(self.action_space, other.action_space, bool(other.mask_in)):
+        mine, theirs = (_as_seen(spec.action_space, bounds=True) for spec in (self, other))
+        # A flat mask follows the order of a Dict's keys, so under masks that counts too.
+        if mine != theirs or (other.mask_in and list(mine) != list(theirs)):
             refuse("action space", self.action_space, other.action_space)
         # An agent that was trained without `action_masks` can obey them all the same.
         optional = self.mask_in is None and other.mask_key == masks.METHOD
@@ -106,13 +83,11 @@ class Spec:
 
     def find_mask(self, obs: Any, info: Mapping[str, Any], xp: Any = np) -> Any:
         """The flat mask of one step, or None if the environment has no masks."""
-        if not (self.mask_in or info):
-            return None
         holder: Any = obs if self.mask_in == "obs" else info
         if self.mask_in and self.mask_key in holder:
             return self.flat_mask(holder[self.mask_key], (), xp)
         for key in masks.candidates(self.mask_key) if self.choices else ():
-            if self.mask_in or key in info:
+            if self.mask_in or key in info:  # it has gone missing, or turns up late
                 raise UsageError(
                     f"info must have {key!r} after reset and after every step, or never"
                 )
@@ -142,17 +117,13 @@ class Spec:
 
     def on_host(self, action: Any) -> Any:
         """An action from `to_env` as NumPy arrays of the space's own types."""
-        parts = spaces.leaves(self.action_space, action)
 
-        def typed(leaf: spaces.Leaf) -> np.ndarray:
-            array = next(parts)[2]
+        def typed(leaf: spaces.Leaf, x: Any) -> np.ndarray:
             if not isinstance(leaf, Box):
-                return np.array(array, leaf.dtype)
-            return np.asarray(
-                spaces.saturated(array, np.dtype(leaf.dtype)).clip(leaf.low, leaf.high)
-            )
+                return np.array(x, leaf.dtype)
+            return np.asarray(spaces.saturated(x, np.dtype(leaf.dtype)).clip(leaf.low, leaf.high))
 
-        return spaces.build(self.action_space, typed)
+        return spaces.build(self.action_space, typed, action)
 
     def faults(self, obs: Any, reward: Any = None, mask: Any = None) -> dict[str, Any]:
         """What may be wrong with a batch, and whether it is. Takes NumPy's or JAX's arrays."""
@@ -206,27 +177,14 @@ def _locate_mask(observation: Space[Any], info: Mapping[str, Any], key: str | No
     return {"in": None, "key": key}
 
 
-def _as_seen(space: Space[Any]) -> dict[str, Any]:
-    """What a network reads of each leaf: its shape, its options, and the bound of its bytes."""
+def _as_seen(space: Space[Any], bounds: bool = False) -> dict[str, Any]:
+    """What an agent relies on in each leaf: its options, or its shape and how it is scaled."""
 
     def read(leaf: spaces.Leaf) -> Any:
         if not isinstance(leaf, Box):
             return [x.tolist() for x in spaces.options(leaf)]
+        if bounds:
+            return np.issubdtype(leaf.dtype, np.floating), _float32([leaf.low, leaf.high]).tolist()
         return leaf.shape, int(leaf.high.max(initial=1)) if leaf.dtype == np.uint8 else None
 
     return {path: read(leaf) for path, leaf, _ in spaces.leaves(space)}
-
-
-def _same_actions(a: Space[Any], b: Space[Any], masked: bool) -> bool:
-    """A flat mask follows the order of a Dict's keys, so under masks that counts too."""
-    mine, theirs = ({path: leaf for path, leaf, _ in spaces.leaves(x)} for x in (a, b))
-    if _as_seen(a) != _as_seen(b) or (masked and list(mine) != list(theirs)):
-        return False
-    return all(
-        (box.dtype.kind == "f") == (theirs[path].dtype.kind == "f")
-        and np.allclose(
-            _float32([box.low, box.high]), _float32([theirs[path].low, theirs[path].high])
-        )
-        for path, box in mine.items()
-        if isinstance(box, Box) and box.dtype is not None
-    )

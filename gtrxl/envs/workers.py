@@ -7,77 +7,41 @@ import threading
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from itertools import count
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import Any
 
 import cloudpickle
 import psutil
 
 from gtrxl.config.names import SAFE_PATH, starting_python
-from gtrxl.envs.lease import GRACE, Lease
-from gtrxl.envs.rows import Rows
+from gtrxl.envs.lease import GRACE
 from gtrxl.envs.sandbox import Sandbox
 from gtrxl.errors import UsageError
 
 PATIENCE = 60  # seconds of silence, after which a worker is named in a notice
 
 
-class Failure(NamedTuple):
-    """An exception on its way from a worker, as text too in case it does not survive."""
-
-    pickled: bytes
-    summary: str
-    traceback: str
-
-    @classmethod
-    def of(cls, error: BaseException) -> "Failure":
-        pickled = b""
-        with suppress(Exception):
-            pickled = cloudpickle.dumps(error)
-        return cls(pickled, f"{type(error).__name__}: {error}", traceback.format_exc())
-
-    def rebuilt(self, where: str) -> Exception:
-        error = None
-        with suppress(Exception):
-            error = cloudpickle.loads(self.pickled)
-        if not isinstance(error, Exception):
-            error = RuntimeError(f"{where} raised {self.summary}")
-        error.add_note(f"In {where}:\n{self.traceback}")
-        return error
-
-
 class Worker:
-    """Starts at once. `wait` for it before the first request."""
+    """Serves one object. The first request, "open", is a pickled function that makes it."""
 
-    def __init__(self, make: Callable[[], tuple[Lease, Rows]], index: int):
-        self.name, self.running = f"the worker of environment {index}", False
-        try:
-            pickled = cloudpickle.dumps(make)
-        except Exception as error:
-            raise UsageError(f"the environment cannot be sent to a worker: {error}") from error
+    def __init__(self, index: int):
+        self.name, self.has_answered = f"the worker of environment {index}", False
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
-        self.pickled = pickled
-        with closing(theirs), starting_python() as changed:
-            self.process = context.Process(target=_serve, args=(theirs, changed), daemon=True)
+        with closing(theirs), starting_python() as changed_path:
+            arguments = theirs, self.name, changed_path
+            self.process = context.Process(target=_serve, args=arguments, daemon=True)
             self.process.start()
 
-    def wait(self) -> Callable[[], Any]:
-        """Once the process is up, asks it for its environment. Call the result to await that."""
-        self._answer()
-        self.running = True
-        return self.start("make", self.pickled)
-
-    def start(self, method: str, argument: Any) -> Callable[[], Any]:
-        """Sends a request. Call the result for the answer."""
-        with suppress(ConnectionError):  # the answer says what became of the worker
+    def send(self, method: str, argument: Any) -> None:
+        with suppress(ConnectionError):  # `receive` will say what became of the worker
             self.pipe.send((method, argument))
-        return self._answer
 
-    def _answer(self) -> Any:
+    def receive(self) -> Any:
+        """What the method returned. What it raised is raised here."""
         for seconds in count(1):
             if self.pipe.poll(1):
                 break
@@ -86,42 +50,44 @@ class Worker:
             if seconds == PATIENCE:
                 warnings.warn(f"{self.name} has not answered for {PATIENCE} s", stacklevel=2)
         try:
-            answer = self.pipe.recv()
+            answer, trace = self.pipe.recv()
         except (EOFError, OSError):
             raise self._death() from None
-        if isinstance(answer, Failure):
-            raise answer.rebuilt(self.name)
+        if trace:
+            error = cloudpickle.loads(answer)
+            error.add_note(f"In {self.name}:\n{trace}")
+            raise error
+        self.has_answered = True
         return answer
 
     def _death(self) -> Exception:
-        if not self.running:
-            return UsageError(
-                "an environment's worker died as it started. Workers import the main script again, "
-                'so a script must train under `if __name__ == "__main__":`'
-            )
         self.process.join(GRACE)
-        if (code := self.process.exitcode) is not None and code < 0:
+        if (code := self.process.exitcode or 0) < 0:
             cause = f"signal {-code} ({signal.strsignal(-code)})"
             return RuntimeError(f"{self.name} was killed by {cause}")
-        return RuntimeError(f"{self.name} exited with status {code}")
+        if self.has_answered:
+            return RuntimeError(f"{self.name} exited with status {code}")
+        return UsageError(
+            f"{self.name} exited with status {code} as it started. Workers import the main script "
+            'again, so a script must train under `if __name__ == "__main__":`'
+        )
 
 
 def stop(workers: Sequence[Worker]) -> None:
     """Hang up on all, and kill those that do not then end, with whatever they started."""
-    deadline, stuck = time.monotonic() + GRACE, []
+    deadline = time.monotonic() + GRACE
     try:
         for worker in workers:
             worker.pipe.close()
         for worker in workers:
             worker.process.join(max(deadline - time.monotonic(), 0))
     finally:
-        for worker in workers:
-            if worker.process.is_alive():
-                stuck.append(worker.name)
-                _kill_family(worker.process.pid)
-                worker.process.join(1)
+        stuck = [worker for worker in workers if worker.process.is_alive()]
+        for worker in stuck:
+            _kill_family(worker.process.pid)
+            worker.process.join(1)
     if stuck:
-        warnings.warn(f"{', '.join(stuck)} hung, and was killed", stacklevel=2)
+        warnings.warn(f"{', '.join(x.name for x in stuck)} hung, and was killed", stacklevel=2)
 
 
 def _kill_family(pid: int | None) -> None:
@@ -132,28 +98,37 @@ def _kill_family(pid: int | None) -> None:
                 process.kill()
 
 
-def _serve(pipe: Connection, changed_path: bool) -> None:
+def _serve(pipe: Connection, name: str, changed_path: bool) -> None:
+    """The worker's life. Each answer is a result and None, or a pickled error and its traceback."""
     if changed_path:  # a simulator's own scripts import what lies beside them
         del os.environ[SAFE_PATH]
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the trainer's to handle
-    threading.Thread(target=_outlive_no_parent, daemon=True).start()
-    lease, rows, answer = None, None, None
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    served = None
     with Sandbox(0), suppress(EOFError, OSError):  # until the trainer hangs up
         while True:
-            pipe.send(answer)
             method, argument = pipe.recv()
             try:
-                if method == "make":
-                    (lease, rows), answer = cloudpickle.loads(argument)(), None
+                if method == "open":
+                    served, result = cloudpickle.loads(argument)(), None
                 else:
-                    answer = getattr(rows, method)(argument)
+                    result = getattr(served, method)(argument)
+                pipe.send((result, None))
             except BaseException as error:
-                answer = Failure.of(error)
-    if lease is not None:
-        lease.close()
+                pipe.send((_pickled(error, name), traceback.format_exc()))
+    if served is not None:
+        served.close()
 
 
-def _outlive_no_parent() -> None:
+def _pickled(error: BaseException, name: str) -> bytes:
+    """A RuntimeError stands in for one that cannot be unpickled, or would end the trainer."""
+    with suppress(Exception):
+        if isinstance(cloudpickle.loads(pickled := cloudpickle.dumps(error)), Exception):
+            return pickled
+    return cloudpickle.dumps(RuntimeError(f"{name} raised {type(error).__name__}: {error}"))
+
+
+def _die_with_parent() -> None:
     """For a worker that hangs while the trainer is killed."""
     if parent := multiprocessing.parent_process():
         parent.join()

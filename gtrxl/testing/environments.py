@@ -9,8 +9,9 @@ import jax
 import numpy as np
 from gymnasium.spaces import Box
 
+from gtrxl.config.schema import EnvConfig
 from gtrxl.envs import JaxEnv, Spec, TimeStep, masks, spaces
-from gtrxl.envs.factory import EnvLike, open_env
+from gtrxl.envs.factory import EnvLike, open_as
 from gtrxl.envs.foreign import checked_reset, checked_step, is_game
 from gtrxl.envs.jax_env import checked
 from gtrxl.envs.sandbox import Sandbox
@@ -45,7 +46,7 @@ def check_env(
     source = (lambda: env) if isinstance(env, gymnasium.Env) else env
     with ExitStack() as stack:
         with _law("interface", "at the first reset"):
-            factory = open_env(source, env_kwargs or {}, action_mask_key)
+            factory = open_as(EnvConfig(action_mask_key=action_mask_key), source, env_kwargs or {})
         stack.enter_context(closing(factory))
         if factory.jax_env is None:
             single = stack.enter_context(closing(factory.lease())).env

@@ -6,7 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gtrxl.config.schema import EnvConfig
 from gtrxl.envs import TimeStep
+from gtrxl.envs.factory import open_as
 from tests.helpers import Counter
 
 
@@ -18,6 +20,10 @@ class JaxCounter:
 
     def step(self, key, t, action):
         return t + 1, TimeStep(jnp.ones(1) + t, t + 1, truncated=t == 2)
+
+
+def open_env(env, kwargs, mask_key, **options):
+    return open_as(EnvConfig(action_mask_key=mask_key, **options), env, kwargs)
 
 
 def play(factory, num_steps, size=2, seed=0, workers=False, action=0):

@@ -13,7 +13,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 import gtrxl
 from gtrxl.envs import Spec, TimeStep, spaces
-from gtrxl.envs.factory import open_env
+from tests.envs.playing import open_env
 from tests.helpers import assert_same, train
 
 INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]

@@ -20,8 +20,7 @@ from gymnasium.wrappers import vector as vector_wrappers
 
 from gtrxl import UsageError
 from gtrxl.envs import encode_text
-from gtrxl.envs.factory import open_env
-from tests.envs.playing import column, play
+from tests.envs.playing import column, open_env, play
 from tests.helpers import Counter
 
 
@@ -85,6 +84,23 @@ def test_workers_of_gymnasiums_own():
         assert np.isnan(unfinished.total[1])
         assert unfinished.length[1] == 0
         assert not env.closed
+
+
+def test_a_time_limit_outside_a_workers_recorder():
+    row = uneven()
+    with closing(AsyncVectorEnv([lambda: TimeLimit(row(), 1)] * 2, context="spawn")) as env:
+        assert episodes(env) == [{(1, 1)}] * 2
+    rows, same_step = [lambda: TimeLimit(row(), 1)], AutoresetMode.SAME_STEP
+    env = AsyncVectorEnv(rows, context="spawn", autoreset_mode=same_step)
+    with closing(env), pytest.raises(UsageError, match="put the time limit inside"):
+        play(open_env(env, {}, None), 8, size=1)
+
+
+def test_workers_that_normalise_rewards_unrecorded_are_refused():
+    row = uneven()
+    env = AsyncVectorEnv([lambda: NormalizeReward(row().unwrapped)], context="spawn")
+    with closing(env), pytest.raises(UsageError, match="put RecordEpisodeStatistics inside it"):
+        play(open_env(env, {}, None), 1, size=1)
 
 
 @pytest.mark.filterwarnings("ignore:.*pending call")
@@ -153,13 +169,30 @@ def test_returns_are_counted_inside_a_vector_wrapper(name, mode):
     assert [part[1] for part in unfinished] == [False, 3, 2]
 
 
-def test_rows_that_normalise_rewards_give_their_true_returns_or_are_refused():
-    rows = [lambda: RecordEpisodeStatistics(NormalizeReward(Counter()))] * 2
-    assert episodes(SyncVectorEnv(rows)) == [{(6, 3)}] * 2
-    with pytest.raises(UsageError, match="put RecordEpisodeStatistics inside it"):
-        episodes(VectorWrapper(SyncVectorEnv(rows)))
-    rows = [lambda: NormalizeReward(RecordEpisodeStatistics(Counter()))] * 2
-    assert episodes(VectorWrapper(SyncVectorEnv(rows))) == [{(6, 3)}] * 2
+@pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.parametrize(
+    ("wrap", "expected"),
+    [
+        (lambda env: RecordEpisodeStatistics(NormalizeReward(env)), (6, 3)),
+        (lambda env: NormalizeReward(RecordEpisodeStatistics(env)), (6, 3)),
+        (lambda env: RecordEpisodeStatistics(halved(env), stats_key="halves"), (6, 3)),
+        (lambda env: TimeLimit(halved(env), 2), (3, 2)),
+        (lambda env: Stopped(halved(env)), (3, 2)),
+    ],
+)
+def test_rows_give_their_true_returns(wrap, expected, mode):
+    env = SyncVectorEnv([lambda: wrap(Counter())] * 2, autoreset_mode=mode)
+    assert episodes(env) == episodes(VectorWrapper(env)) == [{expected}] * 2
+
+
+def halved(env):
+    return TransformReward(RecordEpisodeStatistics(env), lambda reward: reward / 2)
+
+
+class Stopped(gymnasium.Wrapper):
+    def step(self, action):
+        obs, reward, _, truncated, info = self.env.step(action)
+        return obs, reward, obs[0] == 2, truncated, info
 
 
 @pytest.mark.parametrize(
@@ -252,6 +285,44 @@ def test_the_info_of_a_reset_is_not_the_last_episodes():
 def test_a_mode_that_is_unknown_or_untrue_is_refused(mode, report):
     with pytest.raises(UsageError, match="autoreset_mode"):
         play(open_env(Handmade(mode, report), {}, None), 4)
+
+
+class Undeclared(VectorWrapper):
+    """Keeps the mode and the final observations of its rows to itself."""
+
+    unwrapped = property(lambda self: self)
+
+    def __init__(self, mode, has_clock, pay):
+        class Row(Counter):
+            def reset(self, **options):
+                return self.seen(super().reset(**options)[0]), {}
+
+            def step(self, action):
+                obs, _, *ends, _ = super().step(action)
+                return self.seen(obs), pay(obs[0]), *ends, {}
+
+            def seen(self, obs):
+                return obs if has_clock else self.np_random.random(1, np.float32)
+
+        super().__init__(SyncVectorEnv([Row] * 2, autoreset_mode=mode))
+        self.metadata = {}
+
+    def step(self, actions):
+        return *self.env.step(actions)[:4], {}
+
+
+@pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+@pytest.mark.parametrize("has_clock", [False, True])
+@pytest.mark.parametrize("first_pay", [0, 1])
+def test_an_unnamed_mode_is_next_step_only_where_the_steps_show_it(mode, has_clock, first_pay):
+    env = Undeclared(mode, has_clock, lambda t: first_pay if t == 1 else t)
+    if mode == AutoresetMode.NEXT_STEP and (has_clock or first_pay):
+        steps = play(open_env(env, {}, None), 8)
+        assert column(steps, "reward")[0].tolist() == [first_pay, 2, 3, 0] * 2
+        assert column(steps, "idle")[0].tolist() == [0, 0, 0, 1] * 2
+    else:
+        with pytest.raises(UsageError, match="autoreset_mode"):
+            play(open_env(env, {}, None), 4)
 
 
 def test_only_a_bootstrap_needs_the_final_observation():

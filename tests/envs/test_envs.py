@@ -12,9 +12,8 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sequence, Text, Tuple
 
 from gtrxl import UsageError
-from gtrxl.envs import Spec, TimeStep, spaces
-from gtrxl.envs.factory import open_env
-from tests.envs.playing import JaxCounter, play
+from gtrxl.envs import Spec, TimeStep, encode_text, spaces
+from tests.envs.playing import JaxCounter, open_env, play
 from tests.helpers import Counter
 
 
@@ -114,6 +113,7 @@ def test_a_wrapped_task_is_not_run_without_its_wrapper():
         ("nowhere.at_all:Env", {}, "cannot import nowhere.at_all:Env"),
         (gymnasium.make("CartPole-v1"), {}, "pass a function"),
         (lambda: 3, {}, "but got int"),
+        (lambda: Counter, {}, "but got type: <class .*Counter"),
     ],
 )
 def test_an_environment_that_cannot_be_made_is_explained(env, kwargs, message, monkeypatch):
@@ -186,6 +186,12 @@ def test_a_part_that_holds_only_text_can_be_left_out():
     spec = spec_of(Dict(x=Discrete(2), words=Tuple([Dict(t=Text(5))])), text=0)
     assert spec.observation_space == Dict(x=Discrete(2))
     assert spaces.conform(spec.raw_observation_space, {"x": 1, "words": ({"t": "a"},)}) == {"x": 1}
+    assert spaces.conform_rows(spec.raw_observation_space, [{"x": 1}]) == {"x": [1]}
+
+
+def test_a_text_may_come_in_an_array():
+    space = spec_of(Text(5)).raw_observation_space
+    np.testing.assert_array_equal(spaces.conform(space, np.array("a b")), encode_text("a b"))
 
 
 @pytest.mark.filterwarnings("ignore:.*length of a multi-dimensional")

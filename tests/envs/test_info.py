@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 from gymnasium.wrappers import NormalizeReward, RecordEpisodeStatistics, TimeLimit
 
-from gtrxl.envs.factory import open_env
-from tests.envs.playing import JaxCounter, play
+from tests.envs.playing import JaxCounter, open_env, play
 from tests.helpers import Counter
 
 INFO = {

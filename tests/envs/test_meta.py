@@ -9,13 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
-from gymnasium.wrappers import RecordEpisodeStatistics, TransformReward
+from gymnasium.wrappers import RecordEpisodeStatistics, TimeLimit, TransformReward
 
 from gtrxl import UsageError
 from gtrxl.envs import TimeStep
-from gtrxl.envs.factory import open_env
 from gtrxl.tasks import Bandit
-from tests.envs.playing import column, play
+from tests.envs.playing import column, open_env, play
 from tests.helpers import Counter, Sampled
 
 
@@ -98,7 +97,7 @@ def test_a_task_is_the_same_and_its_noise_is_fresh(generator):
             return self.x, self.simulator.parts[0].random(), True, False, {}
 
     def wrapped():
-        return gymnasium.wrappers.TimeLimit(Noisy(), 9)
+        return TimeLimit(Noisy(), 9)
 
     steps, again = (play(open_env(wrapped, {}, None, episodes_per_task=4), 8) for _ in range(2))
     tasks = np.stack([x.next_obs["observation"] for _, x in steps], 1).reshape(4, 4)
@@ -119,23 +118,32 @@ def test_an_environment_that_knows_its_tasks_draws_new_starts():
     assert len(set(starts)) == 3
 
 
-def test_recorded_returns_add_up_over_a_task():
+@pytest.mark.parametrize(("limit", "length", "total"), [(9, 3, 6), (2, 2, 3)])
+def test_recorded_returns_add_up_over_a_task(limit, length, total):
     def env():
-        return TransformReward(RecordEpisodeStatistics(Counter()), lambda _: 0)
+        return TimeLimit(TransformReward(RecordEpisodeStatistics(Counter()), lambda _: 0), limit)
 
-    steps = play(open_env(env, {}, None, episodes_per_task=2), 6)
-    assert [x.recorded.ended[0] for _, x in steps] == [0, 0, 0, 0, 0, 1]
-    last = steps[-1][1]
-    assert (last.recorded.total[0], last.recorded.length[0]) == (12, 6)
-    assert last.info["return_episode_2"][0] == 6
+    steps = play(open_env(env, {}, None, episodes_per_task=2), 4 * length)
+    ends = [x for _, x in steps if x.recorded.ended[0]]
+    assert [(x.recorded.total[0], x.recorded.length[0]) for x in ends] == [
+        (2 * total, 2 * length)
+    ] * 2
+    assert {x.info[f"return_episode_{i}"][0] for x in ends for i in (1, 2)} == {total}
 
 
 def test_a_dict_gains_one_key_and_keeps_its_mask():
     space = Dict(x=Discrete(2), action_mask=MultiBinary(2))
-    spec = open_env(lambda: Sampled(space, Discrete(2), "obs"), {}, "action_mask", None, 2).spec
+    spec = open_env(
+        lambda: Sampled(space, Discrete(2), "obs"), {}, "action_mask", episodes_per_task=2
+    ).spec
     assert (list(spec.observation_space), spec.mask_in) == ([*space, "new_episode"], "obs")
     with pytest.raises(UsageError, match="adds 'new_episode'"):
-        open_env(lambda: Sampled(Dict(new_episode=Discrete(3)), Discrete(2)), {}, None, None, 2)
+        open_env(
+            lambda: Sampled(Dict(new_episode=Discrete(3)), Discrete(2)),
+            {},
+            None,
+            episodes_per_task=2,
+        )
 
 
 def test_the_bandits_best_returns():

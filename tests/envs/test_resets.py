@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from gtrxl.envs import TimeStep
-from gtrxl.envs.factory import open_env
+from tests.envs.playing import open_env
 from tests.helpers import assert_same
 
 ROWS = 80

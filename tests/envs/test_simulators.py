@@ -17,8 +17,7 @@ from gymnasium.spaces import Discrete
 
 from gtrxl import UsageError
 from gtrxl.envs import workers
-from gtrxl.envs.factory import open_env
-from tests.envs.playing import column, play
+from tests.envs.playing import column, open_env, play
 from tests.helpers import Counter
 
 

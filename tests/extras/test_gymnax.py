@@ -10,9 +10,8 @@ from gymnax.wrappers.purerl import FlattenObservationWrapper, GymnaxWrapper, Log
 
 from gtrxl import UsageError
 from gtrxl.envs import Gymnax
-from gtrxl.envs.factory import open_env
 from gtrxl.testing import check_env
-from tests.envs.playing import column, play
+from tests.envs.playing import column, open_env, play
 from tests.helpers import assert_close
 
 

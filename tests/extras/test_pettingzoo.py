@@ -12,8 +12,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 import gtrxl
 from gtrxl import UsageError
-from gtrxl.envs.factory import open_env
-from tests.envs.playing import column, play
+from tests.envs.playing import column, open_env, play
 from tests.helpers import train
 
 PLAIN = {"core.kind": "none", "total_timesteps": 48}

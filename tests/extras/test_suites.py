@@ -18,9 +18,8 @@ from gymnasium.vector import VectorWrapper
 import gtrxl
 from gtrxl import UsageError
 from gtrxl.cli import main
-from gtrxl.envs.factory import open_env
 from gtrxl.testing import check_env
-from tests.envs.playing import column, play
+from tests.envs.playing import column, open_env, play
 from tests.helpers import assert_close, assert_same, train
 
 KEY = jax.random.PRNGKey(3)

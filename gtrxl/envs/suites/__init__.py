@@ -4,7 +4,7 @@ Each has a module here with `names()` and `make(name, **kwargs)`. Only that modu
 suite's package.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from difflib import get_close_matches
 from functools import partial
 from importlib import import_module
@@ -50,6 +50,15 @@ def find(env_id: str) -> Callable[..., Any] | None:
         hint = f" Did you mean {' or '.join(f'{suite}/{x}' for x in near[:3])}?" if near else ""
         raise UsageError(f"{suite} has no {name!r}.{hint} `gtrxl tasks {suite}` lists its ids.")
     return partial(adapter.make, name)
+
+
+def share_out(kwargs: Mapping[str, Any], *takers: Collection[str]) -> list[dict[str, Any]]:
+    """`kwargs` split by the names that each taker has. Lists become tuples, which JAX can hash."""
+    known = [name for names in takers for name in names]
+    if unknown := [name for name in kwargs if name not in known]:
+        raise ValueError(f"it has no parameter {unknown[0]!r}; it takes {', '.join(known)}")
+    values = {name: tuple(x) if isinstance(x, list) else x for name, x in kwargs.items()}
+    return [{name: x for name, x in values.items() if name in names} for names in takers]
 
 
 def _adapter(suite: str) -> ModuleType:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from popgym_arcade import registration
 from popgym_arcade.environments.cartpole import CartPole
 
-from gtrxl.envs.gymnax import to_gymnasium
+from gtrxl.envs.gymnax import Gymnax
 from gtrxl.envs.jax_env import TimeStep
 
 
@@ -15,22 +15,16 @@ def names() -> list[str]:
     return list(registration.REGISTERED_ENVIRONMENTS)
 
 
-class Arcade:
+class Arcade(Gymnax):
     """The games' own transitions, without the `step` of whichever gymnax is installed."""
 
     def __init__(self, name: str, /, **kwargs: Any):
         # The games read no parameter that they only inherit.
         own = vars(type(registration.make(name)[1])).get("__annotations__", ())
         changes = {key: kwargs.pop(key) for key in own if key in kwargs}
-        self.env, params = registration.make(name, **kwargs)
-        self.params = params.replace(**changes)
-        self.env.is_terminated = self.env.is_terminal  # the name under which gymnax 1.x asks
-        self.observation_space = to_gymnasium(self.env.observation_space(self.params))
-        self.action_space = to_gymnasium(self.env.action_space(self.params))
-
-    def reset(self, key: Any) -> tuple[Any, TimeStep]:
-        obs, state = self.env.reset_env(key, self.params)
-        return state, TimeStep(obs)
+        env, params = registration.make(name, **kwargs)
+        env.is_terminated = env.is_terminal  # the name under which gymnax 1.x asks
+        super().__init__(env, params.replace(**changes))
 
     def step(self, key: Any, state: Any, action: Any) -> tuple[Any, TimeStep]:
         key = jax.random.split(key)[0]  # as gymnax's step does

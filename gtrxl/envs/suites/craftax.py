@@ -6,9 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 from craftax.craftax_env import make_craftax_env_from_name
 
-from gtrxl.envs.gymnax import to_gymnasium
+from gtrxl.envs.gymnax import Gymnax
 from gtrxl.envs.jax_env import TimeStep
-from gtrxl.envs.suites._common import share_out
+from gtrxl.envs.suites import share_out
 
 
 def names() -> list[str]:
@@ -16,21 +16,15 @@ def names() -> list[str]:
     return [f"{game}-{view}-v1" for game in games for view in ("Symbolic", "Pixels")]
 
 
-class Craftax:
+class Craftax(Gymnax):
     """Its `done` includes the time limit, which is a truncation here."""
 
     def __init__(self, name: str, /, **kwargs: Any):
         env = make_craftax_env_from_name(name, auto_reset=False)
         static, params = env.default_static_params(), env.default_params
         sizes, changes = share_out(kwargs, vars(static), vars(params))
-        self.env, self.params = type(env)(static.replace(**sizes)), params.replace(**changes)
-        self.observation_space = to_gymnasium(self.env.observation_space(self.params))
-        self.action_space = to_gymnasium(self.env.action_space(self.params))
+        super().__init__(type(env)(static.replace(**sizes)), params.replace(**changes))
         self.classic = "Classic" in name
-
-    def reset(self, key: Any) -> tuple[Any, TimeStep]:
-        obs, state = self.env.reset(key, self.params)
-        return state, TimeStep(obs)
 
     def step(self, key: Any, state: Any, action: Any) -> tuple[Any, TimeStep]:
         obs, state, reward, _, info = self.env.step(key, state, action, self.params)

@@ -6,7 +6,7 @@ from typing import Any
 import gymnax
 
 from gtrxl.envs.gymnax import Gymnax
-from gtrxl.envs.suites._common import share_out
+from gtrxl.envs.suites import share_out
 
 
 def names() -> list[str]:

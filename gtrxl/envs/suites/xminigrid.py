@@ -10,7 +10,7 @@ from gymnasium.spaces import Discrete, MultiDiscrete
 from xminigrid.core.constants import NUM_COLORS, NUM_TILES
 
 from gtrxl.envs.jax_env import TimeStep
-from gtrxl.envs.suites._common import share_out
+from gtrxl.envs.suites import share_out
 from gtrxl.errors import UsageError
 
 names = xminigrid.registered_environments
