@@ -72,7 +72,7 @@ def count_inside(env: Any, by_task: bool = False) -> Any:
     kinds = module.RecordEpisodeStatistics, module.NormalizeReward
     if not (found := [x for x in layers(env) if isinstance(x, kinds)]):
         return None
-    inner = found[-1].env
+    inner: Any = found[-1].env
     inner = inner.env if isinstance(inner, RowCount | _Rewards) else inner  # from an earlier run
     found[-1].env = RowCount(inner, by_task) if module is wrappers else _Rewards(inner)
     return found[-1].env

@@ -1,5 +1,6 @@
 """A built-in task as a Gymnasium environment."""
 
+from copy import deepcopy
 from functools import cached_property
 from typing import Any
 
@@ -21,8 +22,9 @@ class GymnasiumAdapter(gymnasium.Env[Any, Any]):
 
     def __init__(self, task: JaxEnv) -> None:
         self.jax_env = task  # the trainer runs this in a scan, where no wrapper is in the way
-        self.observation_space = task.observation_space
-        self.action_space = task.action_space
+        # Copies, since a space keeps the generator that it samples with.
+        self.observation_space = deepcopy(task.observation_space)
+        self.action_space = deepcopy(task.action_space)
         self._state: Any = None
 
     def __getstate__(self) -> dict[str, Any]:

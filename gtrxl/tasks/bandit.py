@@ -1,6 +1,7 @@
 """A bandit, for memory across episodes."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -20,12 +21,10 @@ class Bandit:
 
     arms: int = 4
 
+    observation_space: ClassVar[Discrete] = Discrete(1)
+
     def __post_init__(self) -> None:
         check_int("arms", self.arms, 2)
-
-    @property
-    def observation_space(self) -> Discrete:
-        return Discrete(1)
 
     @property
     def action_space(self) -> Discrete:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from gtrxl.tasks._common import time_step
 _MAX_X = 2.4
 _MAX_TILT = math.radians(12)
 _MAX_TORQUE = 2.0
+_CART_BOUNDS = np.array([2 * _MAX_X, np.inf, 2 * _MAX_TILT, np.inf], np.float32)
 
 
 class _CartPoleState(NamedTuple):
@@ -62,14 +63,8 @@ def _swing(state: _PendulumState, torque: jax.Array) -> _PendulumState:
 class CartPole:
     """Balance a pole on a cart for 500 steps, seeing the whole state, as in CartPole-v1."""
 
-    @property
-    def observation_space(self) -> Box:
-        high = np.array([2 * _MAX_X, np.inf, 2 * _MAX_TILT, np.inf], np.float32)
-        return Box(-high, high)
-
-    @property
-    def action_space(self) -> Discrete:
-        return Discrete(2)
+    observation_space = Box(-_CART_BOUNDS, _CART_BOUNDS)
+    action_space: ClassVar[Discrete] = Discrete(2)
 
     def reset(self, key: jax.Array) -> tuple[_CartPoleState, TimeStep]:
         x, velocity, angle, spin = jax.random.uniform(key, (4,), jnp.float32, -0.05, 0.05)
@@ -92,10 +87,7 @@ class CartPole:
 class StatelessCartPole(CartPole):
     """Balance a pole on a cart for 500 steps, seeing position and angle but no velocity."""
 
-    @property
-    def observation_space(self) -> Box:
-        high = np.array([2 * _MAX_X, 2 * _MAX_TILT], np.float32)
-        return Box(-high, high)
+    observation_space = Box(-_CART_BOUNDS[::2], _CART_BOUNDS[::2])
 
     def _observe(self, state: _CartPoleState) -> jax.Array:
         return jnp.stack([state.x, state.angle])
@@ -108,13 +100,8 @@ class StatelessPendulum:
     The observation is the angle's cosine and sine. Episodes are truncated after 200 steps.
     """
 
-    @property
-    def observation_space(self) -> Box:
-        return Box(-1.0, 1.0, (2,))
-
-    @property
-    def action_space(self) -> Box:
-        return Box(-_MAX_TORQUE, _MAX_TORQUE, (1,))
+    observation_space = Box(-1.0, 1.0, (2,))
+    action_space = Box(-_MAX_TORQUE, _MAX_TORQUE, (1,))
 
     def reset(self, key: jax.Array) -> tuple[_PendulumState, TimeStep]:
         half_turns, spin = jax.random.uniform(key, (2,), jnp.float32, -1.0, 1.0)

@@ -1,7 +1,7 @@
 """Tasks that ask for a bit seen earlier."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -35,16 +35,11 @@ class RepeatAfterMe:
 
     delay: int = 2
 
+    observation_space: ClassVar[Discrete] = Discrete(2)
+    action_space: ClassVar[Discrete] = Discrete(2)
+
     def __post_init__(self) -> None:
         check_int("delay", self.delay, 0, 100)
-
-    @property
-    def observation_space(self) -> Discrete:
-        return Discrete(2)
-
-    @property
-    def action_space(self) -> Discrete:
-        return Discrete(2)
 
     def reset(self, key: jax.Array) -> tuple[_History, TimeStep]:
         bit = random_bit(key)
@@ -65,13 +60,8 @@ class RepeatInitialObs:
     A right answer pays 1 and a wrong one -1. Every later observation is 0.
     """
 
-    @property
-    def observation_space(self) -> Discrete:
-        return Discrete(2)
-
-    @property
-    def action_space(self) -> Discrete:
-        return Discrete(2)
+    observation_space: ClassVar[Discrete] = Discrete(2)
+    action_space: ClassVar[Discrete] = Discrete(2)
 
     def reset(self, key: jax.Array) -> tuple[_Cue, TimeStep]:
         bit = random_bit(key)
@@ -93,16 +83,11 @@ class MemoryChain:
 
     length: int = 10
 
+    observation_space = Box(-1.0, 1.0, (3,))
+    action_space: ClassVar[Discrete] = Discrete(2)
+
     def __post_init__(self) -> None:
         check_int("length", self.length, 1)
-
-    @property
-    def observation_space(self) -> Box:
-        return Box(-1.0, 1.0, (3,))
-
-    @property
-    def action_space(self) -> Discrete:
-        return Discrete(2)
 
     def reset(self, key: jax.Array) -> tuple[_Cue, TimeStep]:
         state = _Cue(random_bit(key), jnp.int32(0))

@@ -1,7 +1,7 @@
 """The passive and active T-mazes of Ni et al. (2023)."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,18 +32,13 @@ class TMaze:
     length: int = 10
     active: bool = False
 
+    observation_space = Box(-1.0, 1.0, (2,))
+    action_space: ClassVar[Discrete] = Discrete(len(_MOVES))
+
     def __post_init__(self) -> None:
         check_int("length", self.length, 1)
         if not isinstance(self.active, bool):
             raise ValueError(f"active must be true or false, got {self.active!r}")
-
-    @property
-    def observation_space(self) -> Box:
-        return Box(-1.0, 1.0, (2,))
-
-    @property
-    def action_space(self) -> Discrete:
-        return Discrete(len(_MOVES))
 
     @property
     def _start(self) -> int:
