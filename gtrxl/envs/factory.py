@@ -144,12 +144,6 @@ def open_as(options: "EnvConfig", env: EnvLike, kwargs: Mapping[str, Any]) -> En
     return replace(factory, make=make, episodes_per_task=episodes, use=use)
 
 
-def open_env(env: EnvLike, kwargs: Mapping[str, Any], mask_key: str | None) -> EnvFactory:
-    from gtrxl.config.schema import EnvConfig
-
-    return open_as(EnvConfig(action_mask_key=mask_key), env, kwargs)
-
-
 def _spec(env: Any, info: Mapping[str, Any], options: "EnvConfig") -> Spec:
     return Spec.of(env, info, options.action_mask_key, options.num_symbols, options.text_features)
 
