@@ -13,7 +13,10 @@ import gtrxl
 from gtrxl.cli.studies import report_command
 from gtrxl.errors import UsageError
 from gtrxl.study import load_results, report, store
+from gtrxl.study.curves import Measure
 from gtrxl.study.reporting import figures
+from gtrxl.study.reporting.groups import score_trials
+from gtrxl.study.reporting.summary import Summary
 from gtrxl.study.store import Ending
 from tests.study.conftest import TINY
 
@@ -118,6 +121,15 @@ def test_law_11_diverging_earns_no_score(fake_sweep, monkeypatch):
     assert (wild["median"], wild["mean"]) == (6, pytest.approx((2 * 100 + 3 * 6) / 5))
     assert wild["iqm"] < steady["iqm"] == 60
     assert shown[0][1].curves()[1][-1].tolist() == [100, 100, 6, 6, 6]
+    assert shown[0][1].diverged().tolist() == [False, False, True, True, True]
+
+
+def test_a_method_whose_every_seed_diverged_has_a_curve(fake_sweep):
+    ends = {"gtrxl": 60, "trxl": Ending("failed", diverged=True)}
+    results = load_results(fake_sweep({"variants": VARIANTS}, lambda trial: ends[trial.variant]))
+    groups = Summary(score_trials(results, Measure()), Measure(), None, None).groups
+    steps, values = groups[1].curves(groups)
+    assert (steps[-1], set(values.flat)) == (1000, {6})
 
 
 def test_a_run_whose_last_episodes_do_not_end_is_scored_and_the_report_says_so(fake_sweep):
@@ -236,6 +248,7 @@ def test_law_11_runs_are_pooled_only_if_all_but_the_seed_is_the_same(plain_runs)
         ("core.gate", "mine:Gate", "A-v0 gate=mine:Gate #{}"),
         ("init_from", "/absent/source", "A-v0 init_from=/absent/source #{}"),
         ("env.id", "mine:Maze", "mine:Maze #{} runs"),
+        ("env.id", "Registered-v0", "Registered-v0 #{} runs"),
     ],
 )
 def test_law_11_runs_of_other_code_or_first_weights_are_not_pooled(plain_runs, key, name, labels):

@@ -18,6 +18,8 @@ from gtrxl.viz.figure import COLORS, Figure, styled
 DPI = 300
 LABEL_WIDTH = 32
 DASHES = ("-", "--", ":", "-.")
+DOT: dict[str, Any] = {"marker": "o", "ms": 2.2, "mew": 0}
+CROSS: dict[str, Any] = {"marker": "x", "ms": 4, "mew": 0.8}
 
 Styles = dict[str, dict[str, Any]]  # by method
 Panel = Callable[[Axes, list[Group], Styles], None]
@@ -61,7 +63,7 @@ def _draw(name: str, groups: list[Group]) -> Figure:
 
 def _curves(axes: Axes, groups: list[Group], styles: Styles) -> None:
     for group in groups:
-        steps, values = group.curves()
+        steps, values = group.curves(groups)
         if len(steps):
             value, low, high = np.array([stats.estimate_iqm([point]) for point in values]).T
             style = styles[group.method]
@@ -81,7 +83,9 @@ def _scores(axes: Axes, groups: list[Group], styles: Styles) -> None:
         value, low, high = stats.estimate_iqm([scores])
         axes.fill_betweenx([y - 0.3, y + 0.3], low, high, color=color, alpha=0.3, lw=0)
         axes.plot([value, value], [y - 0.3, y + 0.3], color=color, lw=2, solid_capstyle="butt")
-        axes.plot(scores, np.full(len(scores), y), "o", color="#222222", ms=2.2, mew=0, alpha=0.7)
+        diverged = group.diverged()
+        for shown, mark in ((scores[~diverged], DOT), (scores[diverged], CROSS)):
+            axes.plot(shown, np.full(len(shown), y), ls="", color="#222222", alpha=0.7, **mark)
     axes.set_yticks(range(len(methods)), [textwrap.fill(m, LABEL_WIDTH) for m in methods])
     axes.set(xlabel=groups[0].measure.title, ylim=(len(methods) - 0.4, -0.6))
     axes.tick_params(axis="y", length=0)

@@ -24,6 +24,8 @@ from gtrxl.study.spec import Trial
 Paths = str | PathLike[str] | Iterable[str | PathLike[str]]
 Folders = Paths | Mapping[str, Paths]
 
+_IDS = ("env.id", "eval.env.id")  # these have a hash too if the user registered the id
+
 
 def open_results(folders: Folders | Results) -> Results:
     if isinstance(folders, Results):
@@ -54,6 +56,7 @@ class PlainRun:
         last = stretches[0][0] if stretches else checkpoint.latest_manifest(folder / CHECKPOINTS)
 
         names = config.imports() | ({"init_from": config.init_from} if config.init_from else {})
+        names |= {key: str(config.flat()[key]) for key in _IDS if key in last.get("own_code", {})}
         names |= {key: name or f"own {key}" for key, name in (last.get("own_parts") or {}).items()}
         self.names = {key: name for key, name in names.items() if not key.startswith("loggers")}
         """What each of the user's own parts is called, and the run that gave the first weights."""

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,19 +36,29 @@ class Group:
         """One for each seed that has one; or for each random sample, as its seeds are related."""
         return self.trials.groupby("draw").score.mean().dropna().to_numpy()
 
+    def diverged(self) -> np.ndarray:
+        """Which of `scores` are of a trial that diverged."""
+        return self.trials.dropna(subset="score").groupby("draw").diverged.any().to_numpy(bool)
+
     def standings(self) -> np.ndarray:
         """The scores as they rank: higher is better, and whatever diverged comes last."""
         draws = self.trials.groupby("draw")
         signed = self.measure.sign * draws.score.mean()
         return signed.mask(draws.diverged.any(), -np.inf).dropna().to_numpy()
 
-    def curves(self) -> tuple[np.ndarray, np.ndarray]:
-        """Steps `[P]` and the metric there `[P, seeds or samples]`, where all have a value."""
+    def curves(self, rivals: Sequence["Group"] = ()) -> tuple[np.ndarray, np.ndarray]:
+        """Steps `[P]` and the metric there `[P, seeds or samples]`, where all have a value.
+
+        If every trial diverged, the steps are those of the longest run among `rivals`.
+        """
         trials = self.trials[self.trials.score.notna()]
-        if not any(trials.metrics):
-            return np.empty(0), np.empty((0, 0))
         trials = trials[trials.diverged | trials.metrics.astype(bool)]
-        steps = max(trials.metrics, key=last_step)["global_step"]
+        runs = list(trials.metrics)
+        if runs and trials.diverged.all():
+            runs += [run for group in rivals for run in group.trials.metrics]
+        if not any(runs):
+            return np.empty(0), np.empty((0, 0))
+        steps = max(runs, key=last_step)["global_step"]
         picked = np.ceil(np.linspace(0, len(steps), POINTS + 1)[1:]).astype(int) - 1
         edges, curves = steps[np.unique(picked)], []
         for _, trial in trials.iterrows():

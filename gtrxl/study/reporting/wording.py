@@ -23,7 +23,7 @@ def cautions(summary: Summary) -> list[str]:
         notes.append(
             f"{failed} of {len(trials)} trials failed, and {trials.diverged.sum()} of those "
             f"diverged. A diverged trial counts with the worst {noun} that any run had in its "
-            "environment, and ranks last. The others are left out."
+            "environment, and ranks last. One that failed in another way has no score."
         )
     if pending := sum(trials.status == "pending"):
         notes.append(f"{pending} of {len(trials)} trials have not finished.")
@@ -97,9 +97,10 @@ def table(rows: list[Record], measure: Measure | None, threshold: float | None =
         line = {"Environment": row["env"] if len(envs) > 1 else "", "Method": row["method"]}
         line["Done"] = f"{row['done']}/{row['trials']}" + (" (too few)" if row["too_few"] else "")
         line["Diverged"] = f"{row['diverged']}/{ended}" if ended else ""
-        line[titles["iqm"]] = _number(row, "iqm")
+        decimals = _decimals(row)
+        line[titles["iqm"]] = _number(row, "iqm", decimals)
         line["Interval"] = show(row["interval"]) if len(kinds) > 1 else ""
-        line |= {titles[key]: _number(row, key) for key in ("mean", "median")}
+        line |= {titles[key]: _number(row, key, decimals) for key in ("mean", "median")}
         if "baseline" in row:
             line["P(beats baseline)"] = _number(row, "improvement", decimals=2)
         if threshold is not None:
@@ -122,12 +123,16 @@ def _best(rows: list[Record], key: str, sign: int) -> list[int]:
     return list(scores.index[leads & (rivals.transform("count") > 1)])
 
 
-def _number(row: Record, key: str, decimals: int | None = None) -> str:
-    """With its interval, if it has one, and to three significant digits of the largest."""
+def _decimals(row: Record) -> int:
+    """Enough for three significant digits of the IQM or its interval. Mean and median follow it."""
+    largest = np.nanmax(np.abs([0, row["iqm"], row["iqm_low"], row["iqm_high"]]))
+    return max(0, 2 - int(np.floor(np.log10(largest or 1))))
+
+
+def _number(row: Record, key: str, decimals: int) -> str:
+    """With its interval, if it has one."""
     numbers = [row[key], row.get(f"{key}_low", np.nan), row.get(f"{key}_high", np.nan)]
     if np.isnan(row[key]):
         return ""
-    if decimals is None:
-        decimals = max(0, 2 - int(np.floor(np.log10(np.nanmax(np.abs(numbers)) or 1.0))))
     value, low, high = (f"{number:z.{decimals}f}" for number in numbers)
     return value if np.isnan(numbers[1]) else f"{value} [{low}, {high}]"

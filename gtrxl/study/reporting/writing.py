@@ -26,7 +26,10 @@ MAX_PANELS = 24
 
 _FIGURES = {
     "curves": ("Learning curves", "The interquartile mean at each step.{intervals}"),
-    "scores": ("Scores", "A dot for each {unit}, and their interquartile mean.{intervals}"),
+    "scores": (
+        "Scores",
+        "A dot for each {unit}, or a cross if it diverged, and their IQM.{intervals}",
+    ),
     "samples": ("Sensitivity", "Each random sample's score. A flat line needs no tuning."),
 }
 _OPTIONAL = ("overall.csv", "overall.md", "overall.tex", "samples.png", "samples.pdf")
