@@ -128,7 +128,7 @@ class Search:
         optuna.logging.set_verbosity(optuna.logging.WARNING)  # it announces every study
         study = optuna.create_study(direction="maximize", sampler=sampler)
         optuna.logging.set_verbosity(verbosity)
-        space = {  # choices go by index, since Optuna takes no list or table as one
+        space: dict[str, Any] = {  # choices go by index, as Optuna takes no list or table as one
             key: optuna.distributions.CategoricalDistribution(range(len(r.values)))
             if r.kind == "choice"
             else optuna.distributions.FloatDistribution(0, 1)
