@@ -118,10 +118,9 @@ class Algorithm(Update):
                 grads, (sums, error) = jax.grad(algorithm._summed_loss, has_aux=True)(
                     learner.params, learner, batch
                 )
-                # Without the barrier, an update takes about 10% longer at the small shape.
-                grads = jax.lax.optimization_barrier(ravel_pytree(grads)[0])
                 # A device may get nothing but padding, whose gradient need not be finite.
-                added = jax.tree.map(jnp.add, total[:2], (blank_out(chunk.count > 0, grads), sums))
+                grads = blank_out(chunk.count > 0, ravel_pytree(grads)[0])
+                added = jax.tree.map(jnp.add, total[:2], (grads, sums))
                 return *added, jnp.maximum(total[2], error)
 
             zeros = jax.tree.map(

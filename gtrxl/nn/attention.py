@@ -52,10 +52,10 @@ class Attention(nn.Module):
         `reach` [B, T] is how many earlier steps each step may see.
         """
         q = self.queries(e)
-        k, v = self.keys_and_values(jnp.concatenate([mem, e], axis=1))
+        k, val = self.keys_and_values(jnp.concatenate([mem, e], axis=1))
         j = np.arange(k.shape[1])  # the places of the keys
         i = j[mem.shape[1] :]  # and those of the queries
-        heads, weights = self.attend(q, k, v, i, j, reach, self.encoding())
+        heads, weights = self.attend(q, k, val, i, j, reach, self.encoding())
         return self.output(heads), weights
 
     def queries(self, x: Array) -> Array:
@@ -63,15 +63,17 @@ class Attention(nn.Module):
 
     def keys_and_values(self, x: Array) -> tuple[Array, Array]:
         k = self.einsum("bwd,dhk->bwhk", x, self.by_head(self.w_k))
-        v = self.einsum("bwd,dhk->bwhk", x, self.by_head(self.w_v))
-        return k, v
+        val = self.einsum("bwd,dhk->bwhk", x, self.by_head(self.w_v))
+        return k, val
 
     def score(self, q: Array, k: Array, i: Any, j: Any, reach: Array, encoding: Encoding) -> Array:
-        """[B, H, Q, W], for queries at the places `i` [Q] and keys at the places `j` [W]:
+        """[B, H, Q, W], for `q` [B, Q, H, K] at the places `i` and `k` [B, W, G, K] at `j`:
 
             score(i, j) = ((q_i + u) . k_j + (q_i + v) . r[i - j]) / sqrt(K) + bias[i - j]
 
-        Only the lag i - j means anything: places have no fixed origin, and keys no fixed order.
+        Here u and v are Transformer-XL's two learned biases, and G is `num_kv_heads`. Only the lag
+        i - j means anything: places have no fixed origin, and keys no fixed order. The mask comes
+        later, so a term and its gradient must be finite at any lag, and for a key of zeros.
         """
         r, u, v, bias = encoding
         lag = i[:, None] - j[None, :]
@@ -88,13 +90,13 @@ class Attention(nn.Module):
         return scores
 
     def attend(
-        self, q: Array, k: Array, v: Array, i: Any, j: Any, reach: Array, encoding: Encoding
+        self, q: Array, k: Array, val: Array, i: Any, j: Any, reach: Array, encoding: Encoding
     ) -> tuple[Array, Array | None]:
         """Each head's weighted average of the values, [B, Q, H, K], and `weights_by_lag`."""
         scores = self.score(q, k, i, j, reach, encoding)
         mask = window_mask(i, j, reach)[:, None]
         weights = jax.nn.softmax(jnp.where(mask, scores, -jnp.inf), axis=-1)
-        heads = self.einsum("bhqw,bwhk->bqhk", weights, v)
+        heads = self.einsum("bhqw,bwhk->bqhk", weights, val)
         return heads, self.weights_by_lag(weights, i, j)
 
     def output(self, heads: Array) -> Array:

@@ -1,7 +1,7 @@
 """The gates of Parisotto et al. 2019, which stand where a transformer has residual connections.
 
 A gate is any Flax module `g(x, y)` that joins the stream `x` and a sub-layer's output `y`, both
-[..., D], one step at a time.
+[..., D], one step at a time. In the equations, s is the sigmoid.
 """
 
 from typing import Any
@@ -10,7 +10,13 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from gtrxl.nn.kernels.layers import Dense
+from gtrxl.nn.kernels.layers import matmuls
+
+
+class Matrix(nn.Module):
+    @nn.compact
+    def __call__(self, width: int) -> Array:
+        return self.param("kernel", nn.initializers.lecun_normal(), (width, width), jnp.float32)
 
 
 class Gate(nn.Module):
@@ -18,9 +24,10 @@ class Gate(nn.Module):
 
     dtype: Any = jnp.float32
 
-    def linear(self, name: str, x: Array) -> Array:
-        """`x` through the learned square matrix of this name."""
-        return Dense(x.shape[-1], use_bias=False, dtype=self.dtype, name=name)(x).astype(x.dtype)
+    def linear(self, x: Array, *names: str) -> list[Array]:
+        """`x` through a learned square matrix for each name."""
+        ws = [Matrix(name=name)(x.shape[-1]).astype(self.dtype) for name in names]
+        return [y.astype(x.dtype) for y in matmuls(x.astype(self.dtype), ws)]
 
     def offset(self, start: float, like: Array) -> Array:
         """The learned bias `b`, shaped as `like`."""
@@ -41,46 +48,61 @@ class Residual(Gate):
 
 
 class InputGate(Gate):
+    """s(W x) x + y"""
+
     @nn.compact
     def __call__(self, x: Array, y: Array) -> Array:
-        z = self.openness(1 - nn.sigmoid(self.linear("W", x)))
+        [w_x] = self.linear(x, "W")
+        z = self.openness(1 - nn.sigmoid(w_x))
         return (1 - z) * x + y
 
 
 class OutputGate(Gate):
+    """x + s(W x - b) y"""
+
     bias: float = 1.0
 
     @nn.compact
     def __call__(self, x: Array, y: Array) -> Array:
-        z = self.openness(nn.sigmoid(self.linear("W", x) - self.offset(self.bias, x)))
+        [w_x] = self.linear(x, "W")
+        z = self.openness(nn.sigmoid(w_x - self.offset(self.bias, x)))
         return x + z * y
 
 
 class HighwayGate(Gate):
+    """s(W x + b) x + (1 - s(W x + b)) y"""
+
     bias: float = 1.0
 
     @nn.compact
     def __call__(self, x: Array, y: Array) -> Array:
-        z = self.openness(1 - nn.sigmoid(self.linear("W", x) + self.offset(self.bias, x)))
+        [w_x] = self.linear(x, "W")
+        z = self.openness(1 - nn.sigmoid(w_x + self.offset(self.bias, x)))
         return (1 - z) * x + z * y
 
 
 class SigTanhGate(Gate):
+    """x + s(W y - b) tanh(U y)"""
+
     bias: float = 1.0
 
     @nn.compact
     def __call__(self, x: Array, y: Array) -> Array:
-        z = self.openness(nn.sigmoid(self.linear("W", y) - self.offset(self.bias, x)))
-        return x + z * jnp.tanh(self.linear("U", y))
+        w_y, u_y = self.linear(y, "W", "U")
+        z = self.openness(nn.sigmoid(w_y - self.offset(self.bias, x)))
+        return x + z * jnp.tanh(u_y)
 
 
 class GRUGate(Gate):
+    """(1 - z) x + z tanh(Wg y + Ug (r x)), with r = s(Wr y + Ur x) and z = s(Wz y + Uz x - b)"""
+
     bias: float = 2.0
 
     @nn.compact
     def __call__(self, x: Array, y: Array) -> Array:
-        linear, b = self.linear, self.offset(self.bias, x)
-        r = nn.sigmoid(linear("Wr", y) + linear("Ur", x))
-        z = self.openness(nn.sigmoid(linear("Wz", y) + linear("Uz", x) - b))
-        h = jnp.tanh(linear("Wg", y) + linear("Ug", r * x))
-        return (1 - z) * x + z * h
+        wr_y, wz_y, wg_y = self.linear(y, "Wr", "Wz", "Wg")
+        ur_x, uz_x = self.linear(x, "Ur", "Uz")
+        r = nn.sigmoid(wr_y + ur_x)
+        z = self.openness(nn.sigmoid(wz_y + uz_x - self.offset(self.bias, x)))
+        [ug_rx] = self.linear(r * x, "Ug")
+        return (1 - z) * x + z * jnp.tanh(wg_y + ug_rx)

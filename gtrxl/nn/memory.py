@@ -1,4 +1,4 @@
-"""Tau-memory: each layer's latest inputs, and which of them a step may see."""
+"""Tau-memory: each layer's last tau inputs, and which of them a step may see. Here tau is M."""
 
 import jax
 import jax.numpy as jnp

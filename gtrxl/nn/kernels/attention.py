@@ -61,7 +61,7 @@ class FastAttention(Attention):
         return jax.lax.switch(enough.argmax(), [partial(newest, n) for n in lengths])
 
     def attend(
-        self, q: Array, k: Array, v: Array, i: Any, j: Any, reach: Array, encoding: Encoding
+        self, q: Array, k: Array, val: Array, i: Any, j: Any, reach: Array, encoding: Encoding
     ) -> tuple[Array, Array | None]:
         """In blocks of queries, each with only the keys that it can reach."""
         (batch, steps), slots = reach.shape, len(j) - len(i)
@@ -77,7 +77,7 @@ class FastAttention(Attention):
         def join(x: Array) -> Array:
             return x.reshape(batch, blocks * size, *x.shape[2:])[:, :steps]
 
-        block = cut(q), cut(k, slots), cut(v, slots), i[:size], j[: slots + size], cut(reach)
+        block = cut(q), cut(k, slots), cut(val, slots), i[:size], j[: slots + size], cut(reach)
         if kernels.on_accelerator() and not self.is_recording and fused.equals_definition(self):
             return join(fused.attend(self, *block)), None
         with jax.softmax_custom_jvp(True):  # the default in JAX 0.12. Without: +16%, long shape
