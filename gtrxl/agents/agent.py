@@ -236,6 +236,11 @@ class Agent:
         return Observation(obs, mask, reward, start)
 
 
+def require_agent(function: str, agent: object) -> None:
+    if not isinstance(agent, Agent):
+        raise UsageError(f"{function} takes an agent, such as run.agent, but got {agent!r:.80}")
+
+
 def open_player(
     agent: Agent, env: EnvLike, env_kwargs: Mapping[str, Any] | None, num_episodes: int
 ) -> Player:

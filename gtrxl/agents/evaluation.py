@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gtrxl.agents.agent import Agent, open_player
+from gtrxl.agents.agent import Agent, open_player, require_agent
 from gtrxl.agents.player import MAX_STEPS, Evaluation
 from gtrxl.agents.video import film, video_file
 from gtrxl.envs.factory import EnvLike
@@ -48,6 +48,7 @@ def evaluate(
         memory_length: another window, with the same weights.
         video: a .gif or .mp4 file for the first episode.
     """
+    require_agent("evaluate", agent)
     if memory_length is not None:
         agent = agent.with_memory_length(memory_length)
     if video is not None:
@@ -75,6 +76,7 @@ def probe_memory(
     By default it tries 0 and the powers of two up to the trained length, and then bisects for the
     exact length that is `needed`.
     """
+    require_agent("probe_memory", agent)
     returns: dict[int, np.ndarray] = {}
     with closing(open_player(agent, env, env_kwargs, num_episodes)) as player:
 

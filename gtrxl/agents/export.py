@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box
 
-from gtrxl.agents.agent import Agent
+from gtrxl.agents.agent import Agent, require_agent
 from gtrxl.agents.build import build_model
 from gtrxl.agents.converter import Arrays, to_onnx
 from gtrxl.agents.step import StepState
@@ -39,8 +39,7 @@ def export(agent: Agent, out: PathLike) -> Path:
     `action`, `logits` or `mean` and `log_std`, `value` and `next_state_*` come out. The file's
     metadata says how to turn each text into its input.
     """
-    if not isinstance(agent, Agent):
-        raise UsageError(f"export takes an agent, such as run.agent, but got {agent!r:.80}")
+    require_agent("export", agent)
     path = output_file(out, ".onnx")
     require_packages("export", "jax2onnx", "onnxruntime")
     step = NamedStep(_in_float32(agent))

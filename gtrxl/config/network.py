@@ -81,7 +81,7 @@ class CoreConfig(Section):
     norm_position: options.NormPosition = options.NORM_POSITION
     """Layer norm before each sub-layer, or after each gate."""
     position: Annotated[str, part("core.position")] = options.POSITION
-    """Position encoding."""
+    """Position encoding: Transformer-XL's, RoPE, ALiBi and others."""
     attention_scale: Positive = 1.0
     """Multiplies attention's scores. Above 1, one slot can stand out of a long memory."""
     dtype: Literal["float32", "bfloat16"] = "float32"

@@ -18,6 +18,7 @@ def check_core(
 ) -> None:
     """Raise an `AssertionError` that names the first law that `core` breaks, and where.
 
+    - Outputs and gradients are finite, also with the first weights and a blank memory.
     - Causality: an output depends on no later step and on no other row.
     - Window: with a `Memory` of L layers and M slots, on no step more than L x M back.
     - Reset: after `episode_start`, outputs are those of a blank memory.
@@ -43,6 +44,10 @@ def check_core(
         check.cache()
 
 
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
 class _Check:
     """One sequence `x`, read from a used `memory`, and its outputs `y` to compare others with."""
 
@@ -66,8 +71,19 @@ class _Check:
         self.run = jax.jit(self._outputs_and_gradients)
         self.memory = self.call(self.noise(), self.blank, self.starts[[0, 2, 1, 3]])[1]
         self.y, self.after = self.call(self.x, self.memory, self.starts)
-        if not np.isfinite(self.y).all():
-            raise AssertionError(f"{type(core).__name__} gives outputs that are not finite")
+        self.finite("first weights and a blank memory", variables, self.blank)
+        self.finite("random weights and a used memory", self.variables, self.memory)
+
+    def finite(self, case: str, variables: PyTree, memory: PyTree) -> None:
+        variables = {"params": {}, **variables}
+        y, _, gradients = self.run(variables, self.x, memory, self.starts, self.all_valid)
+        results = {"an output": y} | {
+            f"a gradient of {_name(path)}": x for path, x in jax.tree.leaves_with_path(gradients)
+        }
+        for what, x in results.items():
+            if not np.isfinite(x).all():
+                name = type(self.core).__name__
+                raise AssertionError(f"{name} gives {what} that is not finite, with {case}")
 
     def causality(self) -> None:
         for t in range(1, self.steps, max(1, self.steps // 16)):
@@ -113,8 +129,7 @@ class _Check:
                 leaves = jax.tree.leaves_with_path(got[2]), jax.tree.leaves(gradients)
                 for (path, a), b in zip(*leaves, strict=True):
                     if not self.close(a, b).all():
-                        name = jax.tree_util.keystr(path, simple=True, separator="/")
-                        self.fail("padding", f"{case} changes the gradient of {name}")
+                        self.fail("padding", f"{case} changes the gradient of {_name(path)}")
 
     def chunks(self) -> None:
         half = self.steps // 2

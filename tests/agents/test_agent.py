@@ -192,3 +192,9 @@ def test_agents_are_independent_snapshots_that_describe_themselves(saved, recall
     assert "kernel[7, 8]" in run.agent.summary()
     assert f"{run.agent.num_params:,} trainable and 7 non-trainable" in run._repr_markdown_()
     assert "`env.kwargs.delay` | `3`" in recall._repr_markdown_()
+
+
+@pytest.mark.parametrize("function", ["evaluate", "probe_memory"])
+def test_what_is_not_an_agent_is_refused_by_name(function):
+    with pytest.raises(gtrxl.UsageError, match=f"{function} takes an agent, such as run.agent"):
+        getattr(gtrxl, function)("runs/a", "CartPole-v1")

@@ -67,6 +67,12 @@ class Overflows(Leaky):
         return carry, jnp.log(x)
 
 
+class NormOfNothing(Leaky):
+    @nn.compact
+    def cell(self, carry, x):
+        return carry, x + jnp.linalg.norm(self.param("bias", nn.initializers.zeros, (2,)))
+
+
 def test_the_core_without_a_mistake_passes():
     check_core(Leaky())
 
@@ -83,7 +89,8 @@ def test_the_core_without_a_mistake_passes():
         (KeepsOldMemory(), "replay law: chunks of 5 steps .* row 0, step 5"),
         (ActsOtherwise(), "replay law: `prefill` and `step` differ"),
         (ClaimsNoSpan(), "replay law: the last `span` = 0 records"),
-        (Overflows(), "not finite"),
+        (Overflows(), "an output that is not finite"),
+        (NormOfNothing(), "gradient of params/bias that is not finite, with first weights"),
     ],
     ids=lambda value: type(value).__name__,
 )
