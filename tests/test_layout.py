@@ -29,7 +29,7 @@ MAY_IMPORT = {
     "envs": {"config"},
     "storage": {"config"},
     "tasks": {"envs"},
-    "testing": {"nn", "envs"},
+    "testing": {"nn", "envs", "config"},
     "algorithms": {"nn", "data", "envs", "ppo"},
     "agents": {"nn", "data", "envs", "config", "storage"},
     "training": {"nn", "data", "envs", "ppo", "config", "storage", "agents", "algorithms"},

@@ -12,7 +12,7 @@ import pytest
 
 import gtrxl
 from gtrxl import UsageError, viz
-from gtrxl.agents.model import Acting, Model
+from gtrxl.agents.model import Carry, Model
 from tests.helpers import Ragged, assert_close, assert_same, train
 
 RECALL = "gtrxl/RepeatAfterMe-v0"
@@ -104,8 +104,8 @@ def logits_along(agent, obs, starts=None, state=None):
         start = None if starts is None else starts[t]
         observation = agent._observation(batch, batch.shape[:1], start, batch[:, 0], None, np)
         ready = agent._ready(state, len(batch))
-        acting = Acting(ready.history, ready.cache, ready.key)
-        out.append(agent.model.jit(Model.act)(agent.variables, acting, observation)[1].policy)
+        carry = Carry(ready.history, ready.cache, ready.key)
+        out.append(agent.model.jit(Model.act)(agent.variables, carry, observation)[1]["policy"])
         state = agent.predict(batch, state, start, True, reward=batch[:, 0])[1]
     out = [policy.discrete.logits for policy in out]
     return np.array(out), state

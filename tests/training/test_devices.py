@@ -86,25 +86,21 @@ def test_full_chunks_on_a_mesh_give_the_run_of_padded_ones(monkeypatch):
 def test_auto_takes_the_cores_that_have_enough_to_do(cores, settings, count, monkeypatch):
     monkeypatch.setattr(devices, "available_cores", lambda: cores)
     base = {"num_devices": "auto", "rollout.num_envs": 32, "rollout.num_steps": 128}
-    config = gtrxl.Config.from_dict(base | {"ppo.num_minibatches": 4} | settings)
-    assert devices.Devices(config).count == count
+    assert (
+        gtrxl.Trainer(base | {"core.kind": "none"} | settings, env=Ragged()).devices.count == count
+    )
 
 
 def test_auto_says_when_jax_started_with_too_few(monkeypatch):
     monkeypatch.setattr(devices, "available_cores", lambda: 5)
     jax.devices()
     with pytest.warns(UserWarning, match='"jax_num_cpu_devices", 4'):
-        assert (
-            devices.Devices(
-                gtrxl.Config.from_dict({"num_devices": "auto", "rollout.num_envs": 32})
-            ).count
-            == 2
-        )
+        assert devices.Devices("auto", rows=32, sequences=16, seq_len=32).count == 2
 
 
-@pytest.mark.parametrize(("value", "message"), [("all", "a number or 'auto'"), (0, "equal to 1")])
-def test_a_wrong_number_of_devices_is_explained(value, message):
-    with pytest.raises(gtrxl.UsageError, match=f"^num_devices is {value!r}: .*{message}$"):
+@pytest.mark.parametrize("value", ["all", 0])
+def test_a_wrong_number_of_devices_is_explained(value):
+    with pytest.raises(gtrxl.UsageError, match=f"^num_devices is {value!r}: .*above 0, or auto$"):
         tiny({"num_devices": value})
 
 
