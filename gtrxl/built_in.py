@@ -12,8 +12,12 @@ PARTS = {
         "lstm": "gtrxl.nn:LSTM",
         "gru": "gtrxl.nn:GRU",
         "lru": "gtrxl.nn:LRU",
+        "mingru": "gtrxl.nn:MinGRU",
+        "delta": "gtrxl.nn:Delta",
+        "conv": "gtrxl.nn:Conv",
         "none": "gtrxl.nn:Memoryless",
     },
+    "core.attention": {"softmax": "gtrxl.nn.weighing:Softmax", "sink": "gtrxl.nn.weighing:Sink"},
     "core.gate": {
         "residual": "gtrxl.nn.gates:Residual",
         "input": "gtrxl.nn.gates:InputGate",
@@ -29,7 +33,10 @@ PARTS = {
         "anchored": "gtrxl.nn.positions:Anchored",
         "none": "gtrxl.nn.positions:Position",
     },
-    "encoder.kind": {"default": "gtrxl.agents.inputs:default_encoder"},
+    "encoder.kind": {
+        "default": "gtrxl.agents.inputs:default_encoder",
+        "set": "gtrxl.agents.sets:set_encoder",
+    },
     "network": {},
     "algorithm": {"ppo": "gtrxl.algorithms:PPO", "vmpo": "gtrxl.algorithms:VMPO"},
     "aux.NAME.kind": {

@@ -35,6 +35,17 @@ class Table(gtrxl.nn.Position):
         return self.param("table", nn.initializers.zeros, (num_heads, len(lags)))[:, lags]
 
 
+class Leaky(gtrxl.nn.RecurrentCore):
+    embed_dim: int
+
+    @nn.nowrap
+    def initial_memory(self, batch_size):
+        return jnp.zeros((batch_size, self.embed_dim))
+
+    def cell(self, carry, x):
+        return 0.5 * carry + x, carry + x
+
+
 class Linear(nn.Module):
     embed_dim: int
     gain: float = 1.0

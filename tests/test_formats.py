@@ -56,6 +56,14 @@ def test_a_run_of_each_format_opens_whole_and_resumes(tmp_path, version):
     assert gtrxl.resume(path, progress=False).metrics["global_step"][-1] == 192
 
 
+def test_an_older_lstm_keeps_its_forget_bias(tmp_path):
+    old = json.loads((FORMATS / "v2/config.json").read_text())
+    (tmp_path / "config.json").write_text(
+        json.dumps(old | {"core": old["core"] | {"kind": "lstm"}})
+    )
+    assert gtrxl.Config.from_file(tmp_path / "config.json").core.forget_bias == 0
+
+
 def test_an_older_runs_tensorboard_is_a_logger(tmp_path):
     old = json.loads((FORMATS / "v2/config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(old | {"tensorboard": True}))

@@ -1,6 +1,7 @@
 """A trained policy, to act with outside the trainer."""
 
 import dataclasses
+import re
 import secrets
 import warnings
 from collections.abc import Mapping
@@ -29,6 +30,8 @@ from gtrxl.envs.spec import raise_faults
 from gtrxl.envs.vector import Observation
 from gtrxl.errors import UsageError
 from gtrxl.masks import PyTree
+from gtrxl.nn import Core
+from gtrxl.nn.stack import members, with_members
 
 
 @struct.dataclass
@@ -163,18 +166,20 @@ class Agent:
             return record(player, self._model, self.variables, seed, deterministic, max_steps)
 
     def with_memory_length(self, memory_length: int) -> "Agent":
-        """The same weights with another window."""
-        network, config = self.network, self.config.updated({"core.memory_length": memory_length})
-        cores: Any = {name: getattr(network, name, None) for name in ("core", "critic_core")}
-        if not hasattr(cores["core"], "memory_length"):
+        """The same weights with another window, in each core that has one."""
+        if not windows(self):
             raise UsageError("this agent's core has no memory_length")
-        length = config.core.memory_length
-        cores = {
-            name: dataclasses.replace(core, memory_length=length)
-            for name, core in cores.items()
-            if hasattr(core, "memory_length")
-        }
-        model = Model(dataclasses.replace(network, **cores), self.spec)
+        keys = [k for k in self.config.flat() if re.fullmatch(r"core\.(.*\.)?memory_length", k)]
+        config = self.config.updated(dict.fromkeys(keys, memory_length))
+
+        def resized(core: Any) -> Any:
+            if not hasattr(core, "memory_length"):
+                return core
+            return dataclasses.replace(core, memory_length=config.core.memory_length)
+
+        cores = {name: getattr(self.network, name, None) for name in ("core", "critic_core")}
+        cores = {name: with_members(core, resized) for name, core in cores.items() if core}
+        model = Model(dataclasses.replace(self.network, **cores), self.spec)
         return dataclasses.replace(self, config=config, _model=model)
 
     def summary(self) -> str:
@@ -239,6 +244,12 @@ class Agent:
 def require_agent(function: str, agent: object) -> None:
     if not isinstance(agent, Agent):
         raise UsageError(f"{function} takes an agent, such as run.agent, but got {agent!r:.80}")
+
+
+def windows(agent: Agent) -> list[int]:
+    """The `memory_length` of each of the actor's cores that has one."""
+    cores = members(getattr(agent.network, "core", Core()))
+    return [core.memory_length for core in cores if hasattr(core, "memory_length")]
 
 
 def open_player(

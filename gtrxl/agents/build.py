@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from typing import Any, cast
 
 import flax.linen as nn
@@ -15,14 +16,16 @@ from gymnasium.spaces import Box
 from gtrxl.agents.inputs import Encoder, Normalizer
 from gtrxl.agents.model import Model
 from gtrxl.agents.network import Network
+from gtrxl.agents.pointer import Pointer
+from gtrxl.agents.sets import SetEncoder, count_entries
 from gtrxl.agents.shortcut import Shortcut
-from gtrxl.config.network import CORE_KEYS, ENCODER_KEYS, InputsConfig
+from gtrxl.config.network import CORE_KEYS, CORE_PARTS, ENCODER_KEYS, OPTIONAL_KEYS, InputsConfig
 from gtrxl.config.parts import find_part, make_part
 from gtrxl.config.schema import Config
 from gtrxl.data import View
 from gtrxl.envs import Spec, spaces
 from gtrxl.errors import UsageError
-from gtrxl.nn import MLP, Core, PolicyHead, ValueHead
+from gtrxl.nn import MLP, Core, PolicyHead, Stack, ValueHead
 
 NetworkLike = Network | Callable[[Config, Spec], Network]
 
@@ -51,6 +54,11 @@ def build_network(
     if seen.counts and spec.choices:
         views["counted_actions"] = View("action", range(-seen.counts, 0))
         views["counted_rewards"] = View("reward", range(-seen.counts, 0))
+    pointer, combined = None, math.prod(spec.choices) <= heads.max_combinations
+    if heads.pointer and spec.choices:
+        views["pointed"] = View("action", -1)
+        sizes = [math.prod(spec.choices)] if combined else spec.choices
+        pointer = Pointer(spec, (len(sizes), max(sizes)))
     shortcut = Shortcut(spec, heads.max_skip_weights, heads.skip_around_encoder)
     encoder, core = encoder or build_encoder(config, spec), core or build_core(config)
     layers = heads.model_dump(include={"hidden_dims", "activation", "use_bias", "norm"})
@@ -65,28 +73,30 @@ def build_network(
             heads.free_log_std,
             heads.log_std_init,
             heads.log_std_bounds,
-            combined=math.prod(spec.choices) <= heads.max_combinations,
+            combined=combined,
         ),
         value=ValueHead(hidden()),
         views=tuple(views.items()),
-        normalizer=build_normalizer(seen, spec, isinstance(encoder, Encoder)),
+        normalizer=build_normalizer(seen, spec, encoder),
         critic_encoder=None if heads.shared else _twin(encoder),
         critic_core=None if heads.shared else _twin(core),
         shortcut=shortcut if spec.choices and (seen.counts or heads.max_skip_weights) else None,
+        pointer=pointer,
     )
 
 
-def build_normalizer(seen: InputsConfig, spec: Spec, usual_encoder: bool) -> Normalizer | None:
+def build_normalizer(seen: InputsConfig, spec: Spec, encoder: nn.Module) -> Normalizer | None:
     def is_measurement(leaf: spaces.Leaf) -> bool:
         """Another encoder may well use whole numbers as indices, so it gets them as they are."""
         if type(leaf) is not Box or leaf.dtype == np.uint8:
             return False
-        return usual_encoder or np.issubdtype(leaf.dtype, np.floating)
+        return isinstance(encoder, Encoder) or np.issubdtype(leaf.dtype, np.floating)
 
     leaves = tuple(
         i
         for i, (_, leaf, _) in enumerate(spaces.leaves(spec.observation_space))
         if (is_measurement(leaf) if seen.normalize_obs == "auto" else seen.normalize_obs)
+        and not (isinstance(encoder, SetEncoder) and count_entries(leaf) > 1)  # it does its own
     )
     rewards = seen.normalize_prev_rewards and seen.prev_rewards > 0
     return Normalizer(spec, leaves, rewards) if leaves or rewards else None
@@ -103,18 +113,49 @@ def build_encoder(config: Config, spec: Spec) -> nn.Module:
 
 
 def build_core(config: Config) -> Core:
-    """A core gets each key of the section that is a field of its class, and `kwargs`."""
-    core = config.core
-    kind = find_part("core.kind", core.kind)
-    if not (isinstance(kind, type) and issubclass(kind, Core)):
-        raise UsageError(f"core.kind is {core.kind}, which is not a subclass of gtrxl.nn.Core")
-    context = core.model_dump(include={"embed_dim", "dtype"})  # the encoder reads these too
-    for name in {"gate", "position"}.intersection(kind.__dataclass_fields__):
-        if ":" in (own := getattr(core, name)):
-            context[name] = find_part(f"core.{name}", own)
-    ignored = config.ignored()
-    keys = [key for key in CORE_KEYS if key not in ignored]
-    return make_part(kind, "core.kwargs", config, keys, core.kwargs, **context)
+    """A core gets each key of the section that is a field of its class, and its `kwargs`."""
+    section, kinds = config.core, [find_part("core.kind", name) for name in config.core.names]
+    for name, kind in zip(section.names, kinds, strict=True):
+        if not (isinstance(kind, type) and issubclass(kind, Core)):
+            raise UsageError(f"core.kind is {name}, which is not a subclass of gtrxl.nn.Core")
+    fields = [{f"core.{name}" for name in kind.__dataclass_fields__} for kind in kinds]
+    left_out = {*config.ignored(), *(k for k in OPTIONAL_KEYS if attrgetter(k)(config) is None)}
+    cores = []
+    for kind, takes, kwargs in zip(kinds, fields, _kwargs_of_each(config, fields), strict=True):
+        context = section.model_dump(include={"embed_dim", "dtype"})  # the encoder reads these too
+        for name in (name for name in CORE_PARTS if f"core.{name}" in takes):
+            if ":" in (own := getattr(section, name) or ""):
+                context[name] = find_part(f"core.{name}", own)
+            if len(kinds) > 1 and ":" in str(kwargs.get(name)):
+                kwargs[name] = find_part(f"core.{name}", kwargs[name])
+        others = set().union(*fields) - takes
+        keys = [key for key in CORE_KEYS if key not in left_out | others]
+        cores.append(make_part(kind, "core.kwargs", config, keys, kwargs, **context))
+    return cores[0] if len(cores) == 1 else Stack(cores)
+
+
+def _kwargs_of_each(config: Config, fields: list[set[str]]) -> list[dict[str, Any]]:
+    """In a stack, an argument goes to each core that takes it.
+
+    Over those lies a table under the core's name, and then one under its place from 0.
+    """
+    kwargs: dict[str, Any] = config.core.kwargs
+    if len(fields) == 1:
+        return [dict(kwargs)]
+    labels = [(name.rpartition(":")[2], str(i)) for i, name in enumerate(config.core.names)]
+    tables = {k: x for k, x in kwargs.items() if isinstance(x, dict) and k in sum(labels, ())}
+    shared = {key: x for key, x in kwargs.items() if key not in tables}
+    for key in (key for key in shared if f"core.{key}" not in set().union(*fields)):
+        raise UsageError(
+            f"core.kwargs.{key} is no argument of a core in {config.core.kind}, nor a table of "
+            f"them under its name or place: {', '.join(map(' or '.join, labels))}"
+        )
+    return [
+        {key: x for key, x in shared.items() if f"core.{key}" in takes}
+        | tables.get(name, {})
+        | tables.get(place, {})
+        for takes, (name, place) in zip(fields, labels, strict=True)
+    ]
 
 
 def _twin(module: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gtrxl.agents.agent import Agent, open_player, require_agent
+from gtrxl.agents.agent import Agent, open_player, require_agent, windows
 from gtrxl.agents.player import MAX_STEPS, Evaluation
 from gtrxl.agents.video import film, video_file
 from gtrxl.envs.factory import EnvLike
@@ -93,7 +93,7 @@ def probe_memory(
 
         if memory_lengths is not None:
             return probe(memory_lengths)
-        full = agent.network.span
+        full = max(windows(agent), default=0)
         result = probe({0, full, *(2**i for i in range(full.bit_length()))})
         while (enough := result.needed()) > 0 and enough - 1 not in returns:
             result = probe([(max(n for n in returns if n < enough) + enough) // 2])

@@ -93,21 +93,17 @@ class Encoder(nn.Module):
     @nn.compact
     def __call__(self, inputs: Inputs, valid: Array | None = None, train: bool = False) -> Array:
         obs, vectors, features = inputs["obs"], [], list[Array]()
-
-        def add(window: Window, x: Array) -> None:
-            vectors.append(blank_out(window.real, x).reshape(*x.shape[:2], -1))
-
         for _, leaf, x in spaces.leaves(self.spec.observation_space, obs.values):
             if image_shape(leaf):
                 cnn = self.cnn.copy(name=f"cnn_{len(features)}")
                 features.append(cnn(as_image(leaf, as_numbers(leaf, x)), valid, train))
             else:
-                add(obs, as_numbers(leaf, x))
+                vectors.append(self.vector(leaf, Window(x, obs.real), valid, train))
         if actions := inputs.get("prev_actions"):
             for _, leaf, x in spaces.leaves(self.spec.action_space, actions.values):
-                add(actions, action_numbers(leaf, x))
+                vectors.append(_flat(actions, action_numbers(leaf, x)))
         if rewards := inputs.get("prev_rewards"):
-            add(rewards, rewards.values)
+            vectors.append(_flat(rewards, rewards.values))
         if vectors:
             features.append(self.mlp(jnp.concatenate(vectors, axis=-1), valid, train))
         project = Dense(self.embed_dim, self.mlp.use_bias, self.dtype, name="project")
@@ -115,6 +111,14 @@ class Encoder(nn.Module):
         if clock := inputs.get("clock"):
             encoded += sinusoids(clock.values, self.embed_dim)
         return encoded
+
+    def vector(self, leaf: spaces.Leaf, frames: Window, valid: Array | None, train: bool) -> Array:
+        """[B, T, features], of a part of the observation that is no image."""
+        return _flat(frames, as_numbers(leaf, frames.values))
+
+
+def _flat(window: Window, x: Array) -> Array:
+    return blank_out(window.real, x).reshape(*x.shape[:2], -1)
 
 
 def default_encoder(
@@ -128,8 +132,9 @@ def default_encoder(
     conv_filters: Sequence[tuple[int, int, int]],
     conv_padding: str,
     pool: str,
+    kind: type[Encoder] = Encoder,
 ) -> Encoder:
     """From the settings of `encoder`."""
     layers = {"activation": activation, "use_bias": use_bias, "norm": norm, "dtype": core_dtype}
     mlp, cnn = MLP(hidden_dims, **layers), CNN(conv_filters, conv_padding, pool, **layers)
-    return Encoder(spec, embed_dim, mlp, cnn, core_dtype)
+    return kind(spec, embed_dim, mlp, cnn, core_dtype)

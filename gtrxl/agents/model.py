@@ -154,7 +154,7 @@ class Model:
         """The next carry, and this step of the actor's columns.
 
         The "action" is as the environment gets it, and the "sample" as the policy drew it. If
-        `traced`, "intermediates" holds what the network sowed.
+        `traced`, there are also the "features", and as "intermediates" what the network sowed.
         """
         history, cache, keys = carry
         if "reward" in history.columns:  # the last step's reward comes with this observation
@@ -166,7 +166,7 @@ class Model:
         (out, cache, record), sown = self.network.apply(
             variables, inputs, cache, history.position == 0, method="step", mutable=mutable
         )
-        policy, value = Output.of(out)
+        policy, value = out = Output.of(out)
         policy = self._masked(policy, observation.mask)
         if deterministic:
             sample = policy.mode()
@@ -176,9 +176,9 @@ class Model:
         action = self.spec.to_env(*sample, xp=jnp)
         step = {"obs": observation.obs, "action": action, "reward": observation.reward}
         columns = {"action": action, "sample": sample, "policy": policy, "value": value}
-        columns |= {"record": record} | (
-            {"intermediates": sown.get("intermediates", {})} if traced else {}
-        )
+        columns["record"] = record
+        if traced:
+            columns |= {"features": out.features, "intermediates": sown.get("intermediates", {})}
         return Carry(history.append(step | {"record": record}), cache, keys), columns
 
     def forward(self, variables: PyTree, batch: SequenceBatch) -> Output:

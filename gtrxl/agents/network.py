@@ -1,7 +1,7 @@
 """An actor-critic: an encoder, a core and two heads."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import KW_ONLY
+from dataclasses import KW_ONLY, replace
 from typing import Any, Self
 
 import flax.linen as nn
@@ -12,7 +12,7 @@ from jax import Array
 from gtrxl.agents.inputs import Encoder, Inputs, Normalizer
 from gtrxl.data import View
 from gtrxl.masks import PyTree
-from gtrxl.nn import Core, Joint
+from gtrxl.nn import Categorical, Core, Joint
 
 
 @struct.dataclass
@@ -31,6 +31,12 @@ class Output:
         """From an `Output`, or a tuple of its fields."""
         return result if isinstance(result, cls) else cls(*result)
 
+    def for_pointer(self, inputs: Inputs) -> tuple[Any, ...]:
+        return self.policy.discrete, self.features, inputs["pointed"]
+
+    def with_choices(self, choices: Categorical) -> Self:
+        return replace(self, policy=self.policy.replace(discrete=choices))
+
 
 class Network(Core):
     """A core whose input is its views, and whose output is a policy, a value and their features.
@@ -45,6 +51,7 @@ class Network(Core):
         critic_encoder, critic_core: the critic's own; without either, it shares the actor's.
         shortcut: `(policy.discrete, y, inputs, seen)` to a new `Categorical`. It gets the inputs
             as they were before the normalizer, and whether the core is sure to see them all.
+        pointer: a core from `(policy.discrete, y, inputs["pointed"])` to a new `Categorical`.
     """
 
     encoder: nn.Module
@@ -57,13 +64,14 @@ class Network(Core):
     critic_core: Core | None = None
     _: KW_ONLY
     shortcut: nn.Module | None = None
+    pointer: Core | None = None
 
     @property
     def cores(self) -> tuple[Core, ...]:
-        """The actor's, and the critic's if it has a memory of its own."""
-        if self.critic_core is None and self.critic_encoder is None:
-            return (self.core,)
-        return self.core, self.critic_core or self.core
+        """All that have a memory: the actor's, the critic's if it has its own, and the pointer."""
+        shared = self.critic_core is None and self.critic_encoder is None
+        critic = None if shared else self.critic_core or self.core
+        return tuple(core for core in (self.core, critic, self.pointer) if core is not None)
 
     @property
     def span(self) -> int:
@@ -92,10 +100,14 @@ class Network(Core):
         valid: Array | None = None,
         train: bool = False,
     ) -> tuple[Output, PyTree]:
-        towers = zip(self.cores, self._encode(x, valid, train), memory, strict=True)
-        ys, memory = zip(*(core(e, m, episode_start, valid) for core, e, m in towers), strict=True)
-        valid = valid if train else None  # the core has blanked the padding; statistics skip it
-        return self._heads(ys, x, valid, train), memory
+        towers = zip(self.cores, self._encode(x, valid, train), memory, strict=False)
+        ys, after = zip(*(core(e, m, episode_start, valid) for core, e, m in towers), strict=True)
+        # The core has blanked the padding, so only statistics need to skip it.
+        out = self._heads(ys, x, valid if train else None, train)
+        if self.pointer is None:
+            return out, after
+        choices, last = self.pointer(out.for_pointer(x), memory[-1], episode_start, valid)
+        return out.with_choices(choices), (*after, last)
 
     def prefill(self, memory: PyTree) -> PyTree:
         return tuple(core.prefill(m) for core, m in zip(self.cores, memory, strict=True))
@@ -103,12 +115,16 @@ class Network(Core):
     def step(
         self, x: Inputs, cache: PyTree, episode_start: Array | None = None
     ) -> tuple[Output, PyTree, PyTree]:
-        x = jax.tree.map(lambda a: a[:, None], x)
-        towers = zip(self.cores, self._encode(x, None, False), cache, strict=True)
+        sequence = jax.tree.map(lambda a: a[:, None], x)
+        towers = zip(self.cores, self._encode(sequence, None, False), cache, strict=False)
         steps = (core.step(e[:, 0], c, episode_start) for core, e, c in towers)
-        ys, cache, record = zip(*steps, strict=True)
-        heads = self._heads([y[:, None] for y in ys], x, None, False)
-        return jax.tree.map(lambda a: a[:, 0], heads), cache, record
+        ys, after, record = zip(*steps, strict=True)
+        out = self._heads([y[:, None] for y in ys], sequence, None, False)
+        out = jax.tree.map(lambda a: a[:, 0], out)
+        if self.pointer is None:
+            return out, after, record
+        choices, last, write = self.pointer.step(out.for_pointer(x), cache[-1], episode_start)
+        return out.with_choices(choices), (*after, last), (*record, write)
 
     def _heads(
         self, ys: Sequence[Array], inputs: Inputs, valid: Array | None, train: bool
@@ -121,9 +137,10 @@ class Network(Core):
         return Output(policy, self.value(ys[-1], valid, train), ys[0])
 
     def _encode(self, inputs: Inputs, valid: Array | None, train: bool) -> list[Array]:
+        """The input of the actor's core, and of the critic's."""
         if self.normalizer is not None:
             inputs = self.normalizer(inputs, valid, train)
         encoded = self.encoder(inputs, valid, train)
         if self.critic_encoder is None:
-            return [encoded] * len(self.cores)
+            return [encoded] * (1 if self.critic_core is None else 2)
         return [encoded, self.critic_encoder(inputs, valid, train)]

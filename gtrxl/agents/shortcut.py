@@ -55,6 +55,16 @@ class Shortcut(nn.Module):
         return policy.replace(logits=logits)
 
 
+def options_taken(spec: Spec, policy: Categorical, actions: Window) -> Array:
+    """[..., C]: where each action of a window is, in each row of the logits."""
+    chosen = [
+        (x - jnp.broadcast_to(spaces.options(leaf)[0], x.shape)).reshape(*actions.real.shape, -1)
+        for _, leaf, x in spaces.leaves(spec.action_space, actions.values)
+        if not isinstance(leaf, Box)
+    ]
+    return policy.index(jnp.concatenate(chosen, axis=-1))
+
+
 def count_options(
     spec: Spec, policy: Categorical, actions: Window, rewards: Window
 ) -> tuple[Array, Array]:
@@ -62,12 +72,7 @@ def count_options(
 
     Rewards are in units of the window's largest, so that their scale does not matter.
     """
-    chosen = [
-        (x - jnp.broadcast_to(spaces.options(leaf)[0], x.shape)).reshape(*x.shape[:3], -1)
-        for _, leaf, x in spaces.leaves(spec.action_space, actions.values)
-        if not isinstance(leaf, Box)
-    ]
-    taken = policy.index(jnp.concatenate(chosen, axis=-1))  # [B, T, window, C]
+    taken = options_taken(spec, policy, actions)  # [B, T, window, C]
     b, t, _, c = jnp.indices(taken.shape, sparse=True)
 
     def total(each: Array) -> Array:

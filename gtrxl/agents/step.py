@@ -4,6 +4,7 @@ The trainer's cache is laid out for speed, and its rows share a slot. This state
 hold: rows can be added, dropped and reordered, and a row of zeros is blank.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,13 +13,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from gtrxl.agents.model import Carry, Model, as_sequence
+from gtrxl.agents.network import Network
 from gtrxl.data import History
 from gtrxl.envs.vector import Observation
 from gtrxl.errors import UsageError
 from gtrxl.masks import PyTree
-from gtrxl.nn import Joint
+from gtrxl.nn import Core, Joint, Stack
 from gtrxl.nn.kernels.attention import KVCache
-from gtrxl.nn.transformer import Cache
+from gtrxl.nn.window import Cache
 
 
 class StepOutput(NamedTuple):
@@ -37,11 +39,14 @@ class StepState(NamedTuple):
 
 
 def blank_state(model: Model, variables: PyTree, batch_size: int) -> StepState:
+    def held(core: Core, cache: PyTree, memory: PyTree) -> PyTree:
+        return _rows(cache) if _is_attention(cache) else memory
+
     def state() -> StepState:
         history = model.blank_history(batch_size)
         history, cache, _ = model.begin(variables, history, jnp.zeros(2, jnp.uint32))
         memory = model.network.initial_memory(batch_size)
-        return StepState(history, _rows(cache) if _is_attention(cache) else memory)
+        return StepState(history, _by_core(held, model.network, cache, memory))
 
     return jax.tree.map(jnp.zeros_like, jax.eval_shape(state))
 
@@ -56,25 +61,38 @@ def step(
     if got != wanted:
         raise UsageError(f"the state is another agent's: it has shapes {got}, expected {wanted}")
 
-    def prefill(memory: PyTree) -> PyTree:
-        return network.apply(variables, memory, method="prefill")
+    def to_prefill(core: Core, cache: PyTree, blank: PyTree, held: PyTree) -> PyTree:
+        return blank if _is_attention(cache) else held
 
-    blank = prefill(network.initial_memory(len(history.position)))
-    cache = _with_rows(blank, memory) if _is_attention(blank) else prefill(memory)
+    def resumed(core: Core, cache: PyTree, held: PyTree) -> PyTree:
+        return _with_rows(cache, held) if _is_attention(cache) else cache
+
+    def to_hold(core: Core, cache: PyTree, held: PyTree, record: PyTree) -> PyTree:
+        if _is_attention(cache):
+            return _rows(cache)
+        return core.remember(held, *as_sequence((record, carry.history.position == 1)))
+
+    prefill = partial(network.apply, variables, method="prefill")
+    blank = network.initial_memory(len(history.position))
+    cache = prefill(_by_core(to_prefill, network, jax.eval_shape(prefill, blank), blank, memory))
+    cache = _by_core(resumed, network, cache, memory)
     carry, out = model.act(variables, Carry(history, cache, key), observation, key is None)
-    if _is_attention(blank):
-        memory = _rows(carry.cache)
-    else:
-        began = carry.history.position == 1
-        memory = network.remember(memory, *as_sequence((out["record"], began)))
+    memory = _by_core(to_hold, network, carry.cache, memory, out["record"])
     output = StepOutput(out["action"], out["policy"], out["value"])
     return output, StepState(carry.history, memory)
 
 
+def _by_core(function: Callable[..., PyTree], core: Core, *trees: PyTree) -> PyTree:
+    """`function` of each core within this one, and of that core's part of each tree."""
+    if type(core) not in (Network, Stack):
+        return function(core, *trees)
+    return tuple(_by_core(function, *each) for each in zip(core.cores, *trees, strict=True))
+
+
 def _is_attention(cache: PyTree) -> bool:
-    """Whether every core of the network is a `GTrXL`, whose keys and values are worth carrying."""
+    """Whether this is a window's cache, whose keys and values are worth carrying."""
     parts = jax.tree.leaves(cache, is_leaf=lambda x: isinstance(x, Cache))
-    return all(isinstance(part, Cache) for part in parts)
+    return bool(parts) and all(isinstance(part, Cache) for part in parts)
 
 
 def _rows(cache: PyTree) -> PyTree:

@@ -1,5 +1,7 @@
 """Record one episode from inside the model."""
 
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
@@ -16,7 +18,7 @@ from gtrxl.nn import Joint
 
 @dataclass(frozen=True, repr=False)
 class Trace:
-    """T steps. `attention` and `gates` are the actor's, and None if its core sows none."""
+    """T steps. `attention` and `gates` are of the actor's L layers that have any, or else None."""
 
     observations: Any  # [T, ...]
     actions: Any  # [T, ...]
@@ -25,6 +27,7 @@ class Trace:
     policy: Joint  # [T, ...]
     attention: np.ndarray | None  # [T, L, H, M + 1], by lag; lag 0 is the step itself
     gates: np.ndarray | None  # [T, L, 2, D]: after attention, and after the MLP; 0 shut, 1 open
+    features: np.ndarray | None = None  # [T, D], the output of the actor's core
 
     def __repr__(self) -> str:
         seen = (
@@ -44,19 +47,31 @@ def record(
         split_info(steps)  # its keys may vary
         parts.append(jax.tree.map(itemgetter(live), steps))
     steps = jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
-    core = steps["intermediates"].get("core", {})
-    layers = [core[f"layers_{i}"] for i in range(len(core)) if f"layers_{i}" in core]
-    weights = [_sown(layer, "attention", "weights") for layer in layers]
-    gates = [[_sown(layer, gate, "openness") for gate in ("gate1", "gate2")] for layer in layers]
-    attention = openness = None
-    if layers and all(x is not None for x in weights):
-        attention = np.stack(weights, axis=1)
-    if layers and all(x is not None for pair in gates for x in pair):
-        openness = np.moveaxis(np.array(gates), 2, 0)
+    layers = list(_layers(steps["intermediates"].get("core", {})))
+    attention = _stacked([layer["attention"]["weights"][0] for layer in layers])
+    gates = [
+        [layer.get(gate, {}).get("openness") for gate in ("gate1", "gate2")] for layer in layers
+    ]
+    openness = None
+    if all(one and two for one, two in gates):
+        openness = _stacked([np.stack([one[0], two[0]], axis=1) for one, two in gates])
     actions = model.spec.on_host(steps["action"])
     obs, rewards, values, policy = itemgetter("obs", "reward", "value", "policy")(steps)
-    return Trace(obs, actions, rewards, values, policy, attention, openness)
+    return Trace(obs, actions, rewards, values, policy, attention, openness, steps["features"])
 
 
-def _sown(layer: dict[str, Any], part: str, name: str) -> Any:
-    return layer.get(part, {}).get(name, [None])[0]
+def _layers(sown: Any) -> Iterator[dict[str, Any]]:
+    """What each layer with attention sowed, from the input upwards."""
+    if isinstance(sown, dict) and "weights" in sown.get("attention", ()):
+        yield sown
+    elif isinstance(sown, dict):
+        for name in sorted(sown, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(9), name)):
+            yield from _layers(sown[name])
+
+
+def _stacked(layers: list[np.ndarray]) -> np.ndarray | None:
+    """[T, L, ...]. A layer with fewer heads or a shorter memory than another has zeros there."""
+    if not layers:
+        return None
+    shape = np.max([x.shape for x in layers], axis=0)
+    return np.stack([np.pad(x, [(0, n) for n in shape - x.shape]) for x in layers], axis=1)

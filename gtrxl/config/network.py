@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from gtrxl import options
+from gtrxl.built_in import PARTS
 from gtrxl.config.section import Count, Kwargs, Positive, Section, Size, SwitchOrAuto, part
 from gtrxl.options import Activation, Norm
 
@@ -28,7 +29,7 @@ class InputsConfig(Section):
 
 class EncoderConfig(Section):
     kind: Annotated[str, part("encoder.kind")] = "default"
-    """What turns the views into the core's input."""
+    """What turns the views into the core's input. set shares weights among like entries."""
     kwargs: Kwargs = Field(default={})
     """Arguments of your own encoder."""
     hidden_dims: tuple[Size, ...] = options.HIDDEN_DIMS
@@ -50,22 +51,22 @@ class EncoderConfig(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.kwargs and self.kind == "default":
+        if self.kwargs and ":" not in self.kind:
             raise ValueError("encoder.kwargs is for an encoder of your own: set encoder.kind")
         return self
 
 
 class CoreConfig(Section):
-    kind: Annotated[str, part("core.kind")] = "gtrxl"
-    """The sequence model."""
+    kind: Annotated[str, part("core.kind", stacks=True)] = "gtrxl"
+    """The sequence model, or a stack of them from the input upwards, as in delta+gtrxl."""
     kwargs: Kwargs = Field(default={})
-    """Arguments of your own core."""
+    """Arguments of your own core; in a stack, also a table for each core under its name."""
     embed_dim: Size = options.EMBED_DIM
     """Width of the core's inputs and outputs."""
     num_layers: Size = options.NUM_LAYERS
     """Layers of the core."""
     num_heads: Size = options.NUM_HEADS
-    """Attention heads."""
+    """Heads of attention, and of the delta rule."""
     num_kv_heads: Size | None = None
     """Heads of keys and values, which the others share; by default num_heads."""
     memory_length: Count = options.MEMORY_LENGTH
@@ -84,6 +85,14 @@ class CoreConfig(Section):
     """Position encoding: Transformer-XL's, RoPE, ALiBi and others."""
     attention_scale: Positive = 1.0
     """Multiplies attention's scores. Above 1, one slot can stand out of a long memory."""
+    attention: Annotated[str, part("core.attention")] | None = None
+    """What turns attention's scores into weights; by default softmax."""
+    qk_norm: bool | None = None
+    """Normalise attention's queries and keys; by default, not."""
+    kernel_size: Size | None = None
+    """Steps that each layer of conv reads; by default 4."""
+    forget_bias: float | None = None
+    """Where the bias of the LSTM's forget gate starts; by default 1."""
     dtype: Literal["float32", "bfloat16"] = "float32"
     """Of the matrix products. Parameters, softmax and the loss stay float32."""
     remat: bool = False
@@ -103,9 +112,16 @@ class CoreConfig(Section):
                 f"core.num_kv_heads ({self.num_kv_heads}) must divide core.num_heads "
                 f"({self.num_heads})"
             )
-        if self.kwargs and ":" not in self.kind:
-            raise ValueError(f"core.kwargs is for a core of your own, not for {self.kind}")
+        if self.kwargs and self.kind in PARTS["core.kind"]:
+            raise ValueError(
+                f"core.kwargs is for a core of your own or a stack, not for {self.kind}"
+            )
         return self
+
+    @property
+    def names(self) -> list[str]:
+        """Of the core, or of each in a stack."""
+        return self.kind.split("+")
 
 
 class ActorCriticConfig(Section):
@@ -131,6 +147,8 @@ class ActorCriticConfig(Section):
     """Map counts and discrete observations straight to the logits, if this many weights do."""
     skip_around_encoder: bool = False
     """Let that map read the observation even where an encoder of your own might hide it."""
+    pointer: bool = False
+    """Let the policy attend to what followed each discrete option, and so choose by that."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -147,3 +165,6 @@ ENCODER_KEYS, CORE_KEYS = (
     tuple(f"{name}.{key}" for key in section.model_fields if key not in ("kind", "kwargs"))
     for name, section in (("encoder", EncoderConfig), ("core", CoreConfig))
 )
+# While these are unset, a core keeps its own default.
+OPTIONAL_KEYS = ("core.attention", "core.qk_norm", "core.kernel_size", "core.forget_bias")
+CORE_PARTS = ("gate", "position", "attention")  # the keys of `core` that name a part

@@ -14,6 +14,7 @@ from gtrxl.config.learning import ALGORITHM_KEYS, AuxConfig, OptimizerConfig, PP
 from gtrxl.config.mistakes import explain
 from gtrxl.config.network import (
     CORE_KEYS,
+    CORE_PARTS,
     ActorCriticConfig,
     CoreConfig,
     EncoderConfig,
@@ -199,6 +200,11 @@ class Config(Section):
         named = {"env.id", "eval.env.id", *PARTS}
         names = {key: x for key, x in self.flat().items() if setting_of(key) in named}
         names |= {f"aux.{name}.kind": aux.kind or name for name, aux in self.aux.items()}
+        if len(self.core.names) > 1:
+            del names["core.kind"]
+            names |= {f"core.kind[{i}]": name for i, name in enumerate(self.core.names)}
+            own = (item for item in self.flat().items() if item[0].startswith("core.kwargs."))
+            names |= {key: x for key, x in own if key.rpartition(".")[2] in CORE_PARTS}
         names |= {f"loggers[{i}]": name for i, name in enumerate(self.loggers)}
         return {key: name for key, name in names.items() if isinstance(name, str) and ":" in name}
 
@@ -214,8 +220,10 @@ class Config(Section):
         keys = unread("algorithm", self.algorithm, ALGORITHM_KEYS)
         if self.network is None:
             read_elsewhere = ("core.embed_dim", "core.dtype")
-            offered = (key for key in CORE_KEYS if key not in read_elsewhere)
-            keys += unread("core.kind", self.core.kind, offered)
+            offered = [key for key in CORE_KEYS if key not in read_elsewhere]
+            for name in self.core.names:
+                offered = unread("core.kind", name, offered)
+            keys += offered
             if "core.gate" not in keys and unread("core.gate", self.core.gate, ["gate.bias"]):
                 keys.append("core.gate_bias")
         return keys

@@ -55,18 +55,27 @@ ScheduledPositive = Annotated[
 ]
 
 
-def part(key: str) -> BeforeValidator:
-    """Checks the name of a part: one that is built in for `key`, or package.module:Name."""
+def part(key: str, stacks: bool = False) -> BeforeValidator:
+    """Checks the name of a part: one that is built in for `key`, or package.module:Name.
+
+    With `stacks` there may be several, in a list or joined by +.
+    """
     choices = (*PARTS[key], "package.module:Name")
 
-    def check(value: Any) -> str:
+    def one(value: Any, mistake: str = "") -> str:
         if isinstance(value, str) and ":" in value:
             return value.strip()
         if (name := str(value).strip().lower()) not in PARTS[key]:
-            raise ValueError(f"expected {', '.join(choices)}")
+            raise ValueError(f"{mistake}expected {', '.join(choices)}")
         return name
 
-    return BeforeValidator(check, Literal[choices])
+    def several(value: Any) -> str:
+        text = "+".join(map(str, value)) if isinstance(value, list) else str(value)
+        if "+" not in text:
+            return one(text)
+        return "+".join(one(name, f"{name.strip()!r} is unknown, ") for name in text.split("+"))
+
+    return BeforeValidator(several if stacks else one, Literal[choices])
 
 
 def choices(field: FieldInfo) -> tuple[str, ...]:

@@ -28,6 +28,8 @@ def upgraded_config(table: Any) -> Any:
         optimizer["kwargs"] = {"matrix_share": 1, "adam_share": 0.25} | optimizer.get("kwargs", {})
     if new["core"].get("kind") == "gtrxl" and new.get("freeze"):
         new["freeze"] = _frozen_parts(new["freeze"], new["core"]["norm_position"])
+    if new["core"].get("kind") == "lstm":
+        new["core"]["forget_bias"] = 0.0
     for name, loss in new.get("aux", {}).items():
         if (loss.get("kind") or name) == "next_obs":
             loss["kwargs"] = {"symlog": False} | loss.get("kwargs", {})

@@ -33,6 +33,8 @@ class Attention(nn.Module):
     head_dim: int
     memory_length: int
     make_position: parts.Make
+    make_weighing: parts.Make
+    qk_norm: bool
     attention_scale: float
     dtype: Any
 
@@ -43,7 +45,11 @@ class Attention(nn.Module):
         self.w_v = self.param("Wv", init, (d, self.num_kv_heads * self.head_dim), jnp.float32)
         self.w_o = self.param("Wo", init, (self.num_heads * self.head_dim, d), jnp.float32)
         self.position = parts.make_position(self.make_position)
+        self.weighing = parts.make_weighing(self.make_weighing)
+        if self.qk_norm:
+            self.q_norm, self.k_norm = nn.RMSNorm(), nn.RMSNorm()
         if self.is_initializing():
+            parts.check_weighing(self.make_weighing, self.num_heads)
             parts.check_turns_by_lag(self.position, self.num_heads, self.head_dim)
 
     def __call__(self, e: Array, mem: Array, reach: Array) -> tuple[Array, Array | None]:
@@ -59,12 +65,13 @@ class Attention(nn.Module):
         return self.output(heads), weights
 
     def queries(self, x: Array) -> Array:
-        return self.einsum("bqd,dhk->bqhk", x, self.by_head(self.w_q))
+        q = self.einsum("bqd,dhk->bqhk", x, self.by_head(self.w_q))
+        return self.q_norm(q) if self.qk_norm else q
 
     def keys_and_values(self, x: Array) -> tuple[Array, Array]:
         k = self.einsum("bwd,dhk->bwhk", x, self.by_head(self.w_k))
         val = self.einsum("bwd,dhk->bwhk", x, self.by_head(self.w_v))
-        return k, val
+        return self.k_norm(k) if self.qk_norm else k, val
 
     def score(self, q: Array, k: Array, i: Any, j: Any, reach: Array, encoding: Encoding) -> Array:
         """[B, H, Q, W], for `q` [B, Q, H, K] at the places `i` and `k` [B, W, G, K] at `j`:
@@ -95,7 +102,7 @@ class Attention(nn.Module):
         """Each head's weighted average of the values, [B, Q, H, K], and `weights_by_lag`."""
         scores = self.score(q, k, i, j, reach, encoding)
         mask = window_mask(i, j, reach)[:, None]
-        weights = jax.nn.softmax(jnp.where(mask, scores, -jnp.inf), axis=-1)
+        weights = self.weighing(scores, mask)  # by default, softmax(where(mask, scores, -inf))
         heads = self.einsum("bhqw,bwhk->bqhk", weights, val)
         return heads, self.weights_by_lag(weights, i, j)
 

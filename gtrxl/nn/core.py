@@ -102,8 +102,24 @@ def check_input(x: Array, axes: str, width: int | None = None) -> None:
         raise ValueError(f"the input has shape {x.shape}, expected [{axes}]{last}")
 
 
-def check_like(name: str, tree: PyTree, expected: PyTree) -> None:
-    """Refuse a pytree whose arrays are not shaped as those of `expected`."""
-    got, wanted = ([jnp.shape(leaf) for leaf in jax.tree.leaves(t)] for t in (tree, expected))
+def check_memory(core: Core, memory: PyTree, batch_size: int) -> None:
+    """Refuse a memory whose arrays are not shaped as those of `core`'s."""
+    expected = jax.eval_shape(lambda: core.initial_memory(batch_size))
+    got, wanted = ([jnp.shape(leaf) for leaf in jax.tree.leaves(t)] for t in (memory, expected))
     if got != wanted:
-        raise ValueError(f"{name} holds arrays of shapes {got}, expected {wanted}")
+        raise ValueError(f"memory holds arrays of shapes {got}, expected {wanted}")
+
+
+def stream_dtype(core: Core) -> Any:
+    """Of all but the matrix products, which are in `core.dtype`."""
+    return jnp.promote_types(core.dtype, jnp.float32)
+
+
+def head_size(core: Core) -> int:
+    """K: `core.head_dim`, or by default an even share of the width."""
+    if core.head_dim is None and core.embed_dim % core.num_heads:
+        raise ValueError(
+            f"num_heads ({core.num_heads}) must divide embed_dim ({core.embed_dim}) "
+            "unless head_dim is given"
+        )
+    return core.head_dim or core.embed_dim // core.num_heads

@@ -78,6 +78,18 @@ class MLP(Layers):
         return x.astype(jnp.float32)
 
 
+class FeedForward(nn.Module):
+    """x + MLP(LN(x)), with which a layer of a linear recurrence ends."""
+
+    dtype: Any = jnp.float32
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        u = nn.LayerNorm(use_fast_variance=False, name="norm")(x)
+        hidden = nn.relu(Dense(x.shape[-1], dtype=self.dtype, name="mlp1")(u))
+        return x + Dense(x.shape[-1], dtype=self.dtype, name="mlp2")(hidden)
+
+
 class CNN(Layers):
     """[..., height, width, channels] to [..., features]: convolutions, flattened.
 

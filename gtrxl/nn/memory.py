@@ -5,8 +5,6 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from gtrxl.masks import PyTree
-
 
 @struct.dataclass
 class Memory:
@@ -29,21 +27,6 @@ def history_lengths(length: Array, episode_start: Array | None, steps: int) -> A
     if episode_start is not None:
         began = jax.lax.cummax(jnp.where(episode_start, t, began), axis=1)
     return t - began
-
-
-def real_first(valid: Array) -> tuple[Array, Array]:
-    """An index into [B, T]: where each step goes when a row's padding is moved to its end."""
-    t, count = jnp.arange(valid.shape[1])[None], jnp.cumsum(valid, axis=1)
-    return jnp.arange(len(valid))[:, None], jnp.where(valid, count - 1, count[:, -1:] + t - count)
-
-
-def moved(tree: PyTree, to: tuple[Array, Array]) -> PyTree:
-    """Arrays [B, T, ...] with their steps put where `real_first` says."""
-
-    def move(x: Array) -> Array:
-        return jnp.zeros_like(x).at[to].set(x, unique_indices=True, mode="promise_in_bounds")
-
-    return jax.tree.map(move, tree)
 
 
 def append(

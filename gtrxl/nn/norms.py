@@ -79,13 +79,19 @@ class BatchNorm(_Running):
 
 
 class Standardize(_Running):
-    """Standardise frames [B, T, F, ...] by all newest frames so far, and clip to [-10, 10]."""
+    """Standardise frames [B, T, F, ...] by all newest frames so far, and clip to [-10, 10].
+
+    The entries along the first `shared_axes` of a frame have the same statistics.
+    """
+
+    shared_axes: int = 0
 
     @nn.compact
     def __call__(self, x: Array, valid: Array | None = None, train: bool = False) -> Array:
         x = x.astype(jnp.float32)
-        batch = Moments.of(x[:, :, -1], x.ndim - 3, valid) if train else None
-        running = self.running(x.shape[3:], batch, 0.0)
+        shape = x.shape[3 + self.shared_axes :]
+        batch = Moments.of(x[:, :, -1], len(shape), valid) if train else None
+        running = self.running(shape, batch, 0.0)
         # Where the numbers themselves are tiny, so is what counts as no variation.
         epsilon = jnp.clip(1e-4 * (running.mean**2 + running.var), 1e-30, 1e-8)
         return jnp.clip(running.standardize(x, epsilon), -10, 10)

@@ -1,4 +1,4 @@
-"""Make a gate or a position scheme, ours or a user's, and refuse one that breaks its contract."""
+"""Make a gate, positions or a weighing, ours or a user's; refuse one that breaks its contract."""
 
 import inspect
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from jax import Array
 from gtrxl.built_in import PARTS, built_in
 from gtrxl.nn.gates import Gate
 from gtrxl.nn.positions import Encoding, Position, Rotary
+from gtrxl.nn.weighing import Sink, Softmax
 
 Make = Callable[..., nn.Module]
 
@@ -52,17 +53,23 @@ def takes_bias(make: Make) -> bool:
 
 def make_gate(make: Make, bias: float | None, dtype: Any) -> nn.Module:
     gate = make(bias=bias) if bias is not None and takes_bias(make) else make()
-    if not isinstance(gate, nn.Module) or not callable(gate):
-        raise ValueError(
-            f"gate {name_of(make)} made {type(gate).__name__}, expected a Flax module (x, y) -> out"
-        )
+    _check_takes("gate", make, gate, "x", "y")
+    return gate.clone(dtype=dtype) if isinstance(gate, Gate) else gate
+
+
+def make_weighing(make: Make) -> nn.Module:
+    _check_takes("attention", make, weighing := make(), "scores", "mask")
+    return weighing
+
+
+def _check_takes(role: str, make: Make, made: Any, *arguments: str) -> None:
+    name, call = f"{role} {name_of(make)}", f"({', '.join(arguments)})"
+    if not isinstance(made, nn.Module) or not callable(made):
+        raise ValueError(f"{name} made {type(made).__name__}, expected a Flax module of {call}")
     try:
-        inspect.signature(gate.__call__).bind("x", "y")
+        inspect.signature(made.__call__).bind(*arguments)
     except TypeError as error:
-        raise ValueError(f"gate {name_of(make)} cannot be called with (x, y): {error}") from None
-    if isinstance(gate, Gate):
-        return gate.clone(dtype=dtype)
-    return gate
+        raise ValueError(f"{name} cannot be called with {call}: {error}") from None
 
 
 def make_position(make: Make) -> Position:
@@ -137,6 +144,41 @@ def check_turns_by_lag(position: Position, num_heads: int, head_dim: int) -> Non
             f"position {name_of(position)} turns queries and keys so that a score depends on their "
             "places, and not on their lag alone: acting and learning would disagree"
         )
+
+
+def check_weighing(make: Make, num_heads: int) -> None:
+    """Refuse a weighing under which, with random parameters, a masked slot or the order counts."""
+    if make in (Softmax, Sink):
+        return
+    random, weighing = np.random.default_rng(0), make().clone(parent=None)
+    scores = random.normal(size=(2, num_heads, 3, 24)).astype(np.float32)
+    mask = np.broadcast_to(np.arange(24) <= np.array([[0], [5], [15]]), (2, 1, 3, 24))
+    with jax.ensure_compile_time_eval(), jax.default_matmul_precision("highest"):
+        variables = weighing.init(jax.random.key(0), jnp.asarray(scores), jnp.asarray(mask))
+        variables = jax.tree.map(
+            lambda x: x + np.float32(0.1) * random.random(x.shape, "f"), variables
+        )
+
+        def weigh(scores: np.ndarray, mask: np.ndarray) -> np.ndarray:
+            weights = weighing.apply(variables, jnp.asarray(scores), jnp.asarray(mask))
+            check_result("attention", weighing, "the weights", weights, scores.shape)
+            return np.asarray(weights, np.float32)
+
+        weights = weigh(scores, mask)
+        # The same keys in another order, with fewer masked slots, which hold other scores.
+        order = random.permutation(18)
+        again = weigh(np.where(mask, scores, 20)[..., order], mask[..., order])
+    if not np.isfinite(weights).all():
+        fault = "gives weights that are not finite"
+    elif np.where(mask, 0, weights).any():
+        fault = "gives weight to a masked slot, so a step could see the future or another episode"
+    elif not np.allclose(again, weights[..., order], rtol=1e-2, atol=1e-3):
+        fault = (
+            "depends on the order of the keys or on masked slots: acting and learning would differ"
+        )
+    else:
+        return
+    raise ValueError(f"attention {name_of(make)} {fault}")
 
 
 def overrides(module: nn.Module, base: type, *methods: str) -> bool:

@@ -9,7 +9,16 @@ from jax import Array
 
 from gtrxl import options
 from gtrxl.masks import PyTree, blank_out, select
-from gtrxl.nn.core import Core, as_flags, check_input, check_like
+from gtrxl.nn.core import Core, as_flags, check_input, check_memory, stream_dtype
+
+
+def last_real(before: PyTree, steps: PyTree, valid: Array | None) -> PyTree:
+    """Each row's last real one of `steps` [B, T, ...]; or where it has none, `before`."""
+    if valid is None:
+        return jax.tree.map(lambda x: x[:, -1], steps)
+    last = jnp.where(valid, jnp.arange(valid.shape[1])[None], -1).max(axis=1)
+    rows = jnp.arange(len(valid))
+    return select(last >= 0, jax.tree.map(lambda x: x[rows, last], steps), before)
 
 
 class RecurrentCore(Core):
@@ -31,11 +40,7 @@ class RecurrentCore(Core):
         episode_start: Array | None = None,
         valid: Array | None = None,
     ) -> PyTree:
-        if valid is None:
-            return jax.tree.map(lambda record: record[:, -1], records)
-        last = jnp.where(valid, jnp.arange(valid.shape[1])[None], -1).max(axis=1)
-        rows = jnp.arange(len(valid))
-        return select(last >= 0, jax.tree.map(lambda record: record[rows, last], records), memory)
+        return last_real(memory, records, valid)
 
     def __call__(
         self,
@@ -45,7 +50,7 @@ class RecurrentCore(Core):
         valid: Array | None = None,
     ) -> tuple[Array, PyTree]:
         check_input(x, "B, T, D")
-        check_like("memory", memory, self.initial_memory(len(x)))
+        check_memory(self, memory, len(x))
         episode_start = as_flags("episode_start", episode_start, x.shape[:2])
         valid = as_flags("valid", valid, x.shape[:2])
 
@@ -84,17 +89,20 @@ class RecurrentCore(Core):
 
 
 class LSTM(RecurrentCore):
-    """Stacked LSTM layers. The memory is (cells, outputs), each [B, L, D]."""
+    """Stacked LSTM layers. The memory is (cells, outputs), each [B, L, D].
+
+    The forget gate's bias starts at `forget_bias`. At 0, a new cell halves at each step.
+    """
 
     embed_dim: int = options.EMBED_DIM
     num_layers: int = 1
     dtype: Any = jnp.float32
+    forget_bias: float = 1.0
 
     @nn.nowrap
     def initial_memory(self, batch_size: int) -> tuple[Array, Array]:
         shape = (batch_size, self.num_layers, self.embed_dim)
-        dtype = jnp.promote_types(self.dtype, jnp.float32)
-        return jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)
+        return jnp.zeros(shape, stream_dtype(self)), jnp.zeros(shape, stream_dtype(self))
 
     @nn.compact
     def cell(self, carry: tuple[Array, Array], x: Array) -> tuple[tuple[Array, Array], Array]:
@@ -102,6 +110,9 @@ class LSTM(RecurrentCore):
         for i in range(self.num_layers):
             layer = nn.OptimizedLSTMCell(self.embed_dim, dtype=self.dtype, name=f"layers_{i}")
             (c, _), x = layer((carry[0][:, i], carry[1][:, i]), x)
+            if self.is_initializing():  # Flax starts the biases of all gates alike
+                bias = jnp.full(self.embed_dim, self.forget_bias, jnp.float32)
+                layer.put_variable("params", "hf", {"bias": bias})
             cells.append(c)
             outputs.append(x)
         return (jnp.stack(cells, 1), jnp.stack(outputs, 1)), x
@@ -117,7 +128,7 @@ class GRU(RecurrentCore):
     @nn.nowrap
     def initial_memory(self, batch_size: int) -> Array:
         shape = (batch_size, self.num_layers, self.embed_dim)
-        return jnp.zeros(shape, jnp.promote_types(self.dtype, jnp.float32))
+        return jnp.zeros(shape, stream_dtype(self))
 
     @nn.compact
     def cell(self, carry: Array, x: Array) -> tuple[Array, Array]:

@@ -11,27 +11,16 @@ from dataclasses import KW_ONLY
 from typing import Any
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 
 from gtrxl import options
-from gtrxl.masks import blank_out
 from gtrxl.nn import parts
 from gtrxl.nn.attention import Attention
-from gtrxl.nn.core import Core, as_flags, check_choice, check_input, check_like, check_positive
+from gtrxl.nn.core import check_choice, check_positive, head_size
 from gtrxl.nn.kernels.attention import FastAttention
 from gtrxl.nn.kernels.layers import Dense
-from gtrxl.nn.memory import Memory, append, history_lengths, moved, real_first
-
-
-@struct.dataclass
-class Cache:
-    """What `step` works on. Its layout is private."""
-
-    layers: tuple[Any, ...]  # each from its attention's `prefill`
-    length: Array  # [B], as Memory.length
+from gtrxl.nn.window import WindowCore
 
 
 class Layer(nn.Module):
@@ -93,7 +82,7 @@ def _checked(gate: Any) -> Callable[[Array, Array], Array]:
     return join
 
 
-class GTrXL(Core):
+class GTrXL(WindowCore):
     """A stack of gated layers in which each step sees itself and the M steps before it.
 
     Attributes:
@@ -116,6 +105,9 @@ class GTrXL(Core):
         implementation: "plain" runs `nn/attention.py` as it is written, so `jvp` and `jacfwd` work.
             "auto" computes the same with a KV cache, and at linear cost in long sequences.
         num_kv_heads: G, the heads of keys and values, each shared by H / G heads; by default H.
+        attention: what turns scores into weights: "softmax" or "sink"; or a class, partial or
+            function that makes a Flax module `(scores, mask) -> weights`.
+        qk_norm: scale each query and key to a root mean square of 1, times a learned gain.
     """
 
     embed_dim: int = options.EMBED_DIM
@@ -134,10 +126,13 @@ class GTrXL(Core):
     implementation: str = "auto"
     _: KW_ONLY
     num_kv_heads: int | None = None
+    attention: str | parts.Make = "softmax"
+    qk_norm: bool = False
 
     def __post_init__(self) -> None:
         gate = parts.maker("gate", self.gate)
         parts.maker("position", self.position)
+        parts.maker("attention", self.attention)
         if self.gate_bias is not None and not parts.takes_bias(gate):
             raise ValueError(
                 f"gate_bias is set, but gate {parts.name_of(self.gate)} takes no `bias`"
@@ -154,11 +149,7 @@ class GTrXL(Core):
             raise ValueError(f"memory_length is {self.memory_length}, expected at least 0")
         if not self.attention_scale > 0:
             raise ValueError(f"attention_scale is {self.attention_scale}, expected more than 0")
-        if self.head_dim is None and self.embed_dim % self.num_heads:
-            raise ValueError(
-                f"num_heads ({self.num_heads}) must divide embed_dim ({self.embed_dim}) "
-                "unless head_dim is given"
-            )
+        head_size(self)
         super().__post_init__()
 
     def setup(self) -> None:
@@ -172,9 +163,11 @@ class GTrXL(Core):
                     embed_dim=self.embed_dim,
                     num_heads=self.num_heads,
                     num_kv_heads=self.num_kv_heads or self.num_heads,
-                    head_dim=self.head_dim or self.embed_dim // self.num_heads,
+                    head_dim=head_size(self),
                     memory_length=self.memory_length,
                     make_position=position,
+                    make_weighing=parts.maker("attention", self.attention),
+                    qk_norm=self.qk_norm,
                     attention_scale=self.attention_scale,
                     dtype=self.dtype,
                     parent=None,
@@ -191,82 +184,3 @@ class GTrXL(Core):
     @property
     def span(self) -> int:
         return self.memory_length
-
-    @nn.nowrap
-    def initial_memory(self, batch_size: int) -> Memory:
-        shape = (batch_size, self.num_layers, self.memory_length, self.embed_dim)
-        return Memory(jnp.zeros(shape, self._stream_dtype), jnp.zeros(batch_size, jnp.int32))
-
-    @nn.nowrap
-    def remember(
-        self,
-        memory: Memory,
-        records: Array,
-        episode_start: Array | None = None,
-        valid: Array | None = None,
-    ) -> Memory:
-        episode_start = as_flags("episode_start", episode_start, records.shape[:2])
-        if (valid := as_flags("valid", valid, records.shape[:2])) is not None:
-            records, episode_start, valid = moved(
-                (records, episode_start, valid), real_first(valid)
-            )
-        return append(memory, records, episode_start, valid)
-
-    def __call__(
-        self,
-        x: Array,
-        memory: Memory,
-        episode_start: Array | None = None,
-        valid: Array | None = None,
-    ) -> tuple[Array, Memory]:
-        """`x` [B, T, D] to `y` [B, T, D], and the memory after each row's last real step."""
-        check_input(x, "B, T, D", self.embed_dim)
-        mem = self._mem(memory, len(x))
-        episode_start = as_flags("episode_start", episode_start, x.shape[:2])
-        valid = as_flags("valid", valid, x.shape[:2])
-        e, inputs = blank_out(valid, jnp.asarray(x, self._stream_dtype)), []
-        real = valid
-        if valid is not None:  # padding goes last, where no real step sees it
-            places = real_first(valid)
-            e, episode_start, real = moved((e, episode_start, valid), places)
-        reach = history_lengths(memory.length, episode_start, x.shape[1])
-        reach = jnp.minimum(reach, self.memory_length)
-        for i, layer in enumerate(self.layers):
-            inputs.append(e)
-            e = layer(e, mem[:, i], reach)
-        if valid is not None:
-            e = blank_out(valid, e.at[places].get(unique_indices=True, mode="promise_in_bounds"))
-        return e, append(memory, jnp.stack(inputs, 2), episode_start, real)
-
-    def prefill(self, memory: Memory) -> Cache:
-        """The KV cache: `memory` as keys and values, under the current weights."""
-        mem = self._mem(memory, len(memory.length))
-        layers = tuple(layer.prefill(mem[:, i]) for i, layer in enumerate(self.layers))
-        return Cache(layers, memory.length)
-
-    def step(
-        self, x: Array, cache: Cache, episode_start: Array | None = None
-    ) -> tuple[Array, Cache, Array]:
-        """`x` [B, D] to `y` [B, D], the next cache, and each layer's input [B, L, D]."""
-        check_input(x, "B, D", self.embed_dim)
-        if not isinstance(cache, Cache) or cache.length.shape != x.shape[:1]:
-            raise ValueError(
-                f"step needs the cache that prefill makes of a memory of {len(x)} rows"
-            )
-        episode_start = as_flags("episode_start", episode_start, x.shape[:1])
-        reach = cache.length if episode_start is None else jnp.where(episode_start, 0, cache.length)
-        e, inputs, caches = jnp.asarray(x, self._stream_dtype), [], []
-        for layer, before in zip(self.layers, cache.layers, strict=True):
-            inputs.append(e)
-            e, after = layer.step(e, before, reach)
-            caches.append(after)
-        cache = Cache(tuple(caches), jnp.minimum(reach + 1, self.memory_length))
-        return e, cache, jnp.stack(inputs, 1)
-
-    @property
-    def _stream_dtype(self) -> Any:
-        return jnp.promote_types(self.dtype, jnp.float32)
-
-    def _mem(self, memory: Memory, batch_size: int) -> Array:
-        check_like("memory", memory, jax.eval_shape(lambda: self.initial_memory(batch_size)))
-        return jax.lax.stop_gradient(memory.cleared())

@@ -149,6 +149,7 @@ def trusting(
     """
     known = run.config.imports().values() if isinstance(run, Run) and run._trusted else ()
     names = {key: name for key, name in config.imports().items() if name not in (env, *known)}
-    if network is not None and config.core.kind.partition(":")[0] in sys.modules:
-        names.pop("core.kind", None)
+    for key in [key for key in names if key.startswith("core.kind")]:
+        if network is not None and names[key].partition(":")[0] in sys.modules:
+            del names[key]
     return forbidding({} if allow_import else names)

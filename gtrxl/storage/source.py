@@ -47,7 +47,8 @@ def with_source(config: Config, own_network: bool = False) -> Config:
     if own_network:
         del theirs["network"]
     given = {key: value for key, value in ours.items() if key in config.given}
-    for key, name in source.imports().items():
+    for place, name in source.imports().items():
+        key = place.partition("[")[0]  # a stack has several
         if key in theirs and key not in given:  # a folder may come from someone else
             raise UsageError(
                 f"the {key} of init_from, {config.init_from}, is {name}, and importing that would "

@@ -35,7 +35,7 @@ def check_core(
     if not isinstance(core, Core):
         raise ValueError(f"check_core takes an instance of gtrxl.nn.Core, and got {core!r}")
     with jax.default_matmul_precision("highest"):
-        check = _Check(core, embed_dim or getattr(core, "embed_dim", 8), tolerance, seed)
+        check = _Check(core, embed_dim or getattr(core, "embed_dim", 0) or 8, tolerance, seed)
         check.causality()
         check.window()
         check.reset()

@@ -23,7 +23,9 @@ def plot_attention(trace: "Trace", steps: int = 64) -> Figure:
     grid = figure.subplots(layers, heads, squeeze=False, sharex=True, sharey=True)
     for (layer, head), axes in np.ndenumerate(grid):
         by_key = np.take_along_axis(weights[:, layer, head], lag.clip(0, lags - 1), axis=1)
-        image = axes.imshow(np.where((lag >= 0) & (lag < lags), by_key, np.nan), vmin=0, vmax=1)
+        image = axes.imshow(
+            np.where((lag >= 0) & (lag < lags), by_key, np.nan), clim=_range(weights)
+        )
         axes.set_title(f"layer {layer}, head {head}")
     figure.supxlabel("step attended to (white: outside the window)")
     figure.supylabel("step")
@@ -42,7 +44,8 @@ def plot_attention_by_lag(trace: "Trace") -> Figure:
         axes = figure.add_subplot(-(-layers // 3), min(layers, 3), layer + 1)
         means = weights[:, layer].sum(axis=0) / (length - np.arange(lags))
         axes.plot(means.T, marker=".", label=[f"head {head}" for head in range(heads)])
-        axes.set(title=f"layer {layer}", xlabel="lag", ylabel="mean weight", ylim=(0, 1.02))
+        axes.set(title=f"layer {layer}", xlabel="lag", ylabel="mean weight")
+        axes.set_ylim(1.02 * np.array(_range(means)))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.legend()
     return figure
@@ -63,10 +66,15 @@ def plot_gates(trace: "Trace", *, ax: Axes | None = None) -> Axes:
     return axes
 
 
+def _range(weights: np.ndarray) -> tuple[float, float]:
+    """From 0 to 1, or further under a weighing of one's own."""
+    return weights.min(initial=0), weights.max(initial=1)
+
+
 def _recorded(array: np.ndarray | None) -> np.ndarray:
     if array is None:
         raise UsageError(
-            "this trace lacks the attention or gates to draw: its agent's core is not a GTrXL, "
+            "this trace lacks the attention or gates to draw: its agent's core holds no GTrXL, "
             "or its gate does not call `gtrxl.nn.Gate.openness`"
         )
     return array

@@ -11,7 +11,7 @@ from minigrid.core.mission import MissionSpace
 
 import gtrxl
 from gtrxl import UsageError
-from gtrxl.agents.build import build_normalizer
+from gtrxl.agents.build import build_encoder, build_normalizer
 from gtrxl.data import Window
 from gtrxl.envs import Spec, encode_text
 from tests.helpers import Sampled, assert_close, assert_same, tiny, untrained
@@ -64,7 +64,9 @@ def normalized(space, x, settings=None, usual_encoder=True):
     """Observations and rewards `x` [T], after the statistics have seen them."""
     spec = Spec.of(Sampled(space, Discrete(2)), {}, None)
     inputs = tiny({"inputs.prev_rewards": 1} | (settings or {})).inputs
-    normalizer = build_normalizer(inputs, spec, usual_encoder)
+    normalizer = build_normalizer(
+        inputs, spec, build_encoder(tiny(), spec) if usual_encoder else OnlySeen()
+    )
     window = Window(np.reshape(x, (1, -1, 1)), np.ones((1, len(x), 1), bool))
     given = {"obs": window, "prev_rewards": window._replace(values=np.float32(window.values))}
     variables = normalizer.init(jax.random.key(0), given, None, False)

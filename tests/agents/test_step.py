@@ -12,7 +12,7 @@ PAST = {"inputs": {"prev_actions": 1, "prev_rewards": 1, "frame_stack": 2}}
 VECTOR = Box(-9, 9, (2,))
 
 
-@pytest.mark.parametrize("kind", ["gtrxl", "lstm"])
+@pytest.mark.parametrize("kind", ["conv+gtrxl", "lstm+delta+gtrxl"])
 def test_a_vmapped_scan_of_single_steps_acts_as_predict_does(kind):
     agent, rng = (
         untrained(PAST | {"core.kind": kind}, Sampled(VECTOR, VECTOR)),

@@ -21,10 +21,10 @@ NETWORK_KEYS = {
     "core": {"kind": "lstm", "embed_dim": 4, "num_layers": 2, "num_heads": 1, "memory_length": 2}
     | {"head_dim": 3, "mlp_dim": 3, "gate": "input", "gate_bias": 0.5, "norm_position": "post"}
     | {"position": "none", "dtype": "bfloat16", "remat": True, "attention_scale": 2}
-    | {"implementation": "plain", "num_kv_heads": 1},
+    | {"implementation": "plain", "num_kv_heads": 1, "attention": "sink", "qk_norm": True},
     "actor_critic": {"hidden_dims": [3], "activation": "tanh", "use_bias": False, "norm": "layer"}
     | {"shared": False, "free_log_std": False, "log_std_init": -1, "log_std_bounds": [-2, 1]}
-    | {"max_combinations": 4, "max_skip_weights": 12},
+    | {"max_combinations": 4, "max_skip_weights": 12, "pointer": True},
 }
 PROGRAM_KEYS = {
     "rollout": {"num_envs": 2, "num_steps": 6, "seq_len": 2, "layout": "padded"},
@@ -42,6 +42,7 @@ ELSEWHERE = {"checkpoint_every", "num_devices", "check_memory", "loggers", "netw
 ELSEWHERE |= {"core.kwargs", "encoder.kind", "encoder.kwargs", "algorithm", "algorithm_kwargs"}
 ELSEWHERE |= {"keep_every", "keep_checkpoints", "init_from", "init_checkpoint", "freeze"}
 ELSEWHERE |= {"inputs.normalize_prev_rewards", "actor_critic.skip_around_encoder"}
+ELSEWHERE |= {"core.kernel_size", "core.forget_bias"}
 SECTIONS_ELSEWHERE = ("env.", "eval.", "vmpo.", "optimizer.", "aux.")
 
 

@@ -66,6 +66,12 @@ CASES = {
     "lstm": ({"core.kind": "lstm"}, Sampled(VECTOR, Box(-1, 3, (2,))), "obs action mean log_std"),
     "gru": ({"core.kind": "gru"}, Sampled(Discrete(5), Discrete(3)), "obs action logits"),
     "lru": ({"core.kind": "lru"}, Sampled(VECTOR, MultiBinary(2)), "obs action logits"),
+    "stack, pointer, set": (
+        {"core": {"kind": "conv+delta+mingru+gtrxl", "attention": "sink", "qk_norm": True}}
+        | {"actor_critic.pointer": True, "encoder.kind": "set", "inputs.frame_stack": 2},
+        Sampled(MultiDiscrete([3] * 4), MultiDiscrete([2, 3])),
+        "obs action logits",
+    ),
     "none": ({"core.kind": "none"}, Sampled(VECTOR, Discrete(3, start=-1)), "obs action logits"),
 }
 

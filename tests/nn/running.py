@@ -14,7 +14,7 @@ def draw(core, steps):
     shapes = jax.eval_shape(lambda: core.initial_memory(2))
     memory = jax.tree.map(lambda a: rng.normal(size=a.shape).astype(a.dtype), shapes)
     if isinstance(memory, Memory):
-        memory = memory.replace(length=np.array([core.memory_length, 1], np.int32))
+        memory = memory.replace(length=np.array([core.span, 1], np.int32))
     starts = np.zeros((2, steps), bool)
     starts[1, 2] = True
     return randomized(core, x, memory), x, memory, starts

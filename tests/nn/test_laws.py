@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 from gtrxl import GTrXL
-from gtrxl.nn import GRU, LRU, LSTM, Memoryless
+from gtrxl.nn import GRU, LRU, LSTM, Conv, Delta, Memoryless, MinGRU, Stack, delta
 from gtrxl.nn.gates import Residual
 from gtrxl.nn.kernels import attention as fast
 from gtrxl.nn.positions import Relative
+from gtrxl.nn.weighing import Sink
 from gtrxl.testing import check_core
 from tests.helpers import assert_close, randomized
 from tests.nn.running import draw, step_by_step
@@ -30,12 +31,19 @@ CORES = {
     "GRU": GRU(D, 2),
     "LRU": LRU(D, 2),
     "none": Memoryless(),
+    "minGRU": MinGRU(D, 2),
+    "conv": Conv(D, 2, 3),
+    "delta": Delta(D, 2, 1, 3),
+    "stack, sink, normed": Stack(
+        [Conv(D, 1, 2), GTrXL(D, 1, 2, M, gate="residual", attention="sink", qk_norm=True)]
+    ),
 }
 
 
 @pytest.mark.parametrize(("seed", "name"), list(enumerate(CORES)))
 def test_every_core_keeps_the_laws(seed, name, monkeypatch):
     monkeypatch.setattr(fast, "BLOCK", 8)  # the whole sequence takes blocks, and its halves do not
+    monkeypatch.setattr(delta, "CHUNK", 7)
     core = CORES[name]
     variables = randomized(core, np.ones((1, 1, D), np.float32), core.initial_memory(1), seed=seed)
     monkeypatch.setattr(type(core), "init", lambda *_: variables)  # which is slow to compile
@@ -90,7 +98,7 @@ def test_weights_run_with_another_memory_length_under_vmap_and_in_bfloat16():
 
 
 @pytest.mark.parametrize("x64", [False, True])
-@pytest.mark.parametrize("name", ["gru", "LSTM", "LRU"])
+@pytest.mark.parametrize("name", ["gru", "LSTM", "LRU", "minGRU", "conv", "delta"])
 def test_types_hold_in_bfloat16_and_with_64_bits_enabled(name, x64):
     core = CORES[name].clone(dtype=jnp.float32 if x64 else jnp.bfloat16)
 
@@ -114,13 +122,17 @@ class OwnGate(Residual):
     pass
 
 
+class OwnWeighing(Sink):
+    pass
+
+
 class OwnPosition(Relative):
     pass
 
 
 def test_work_grows_linearly_with_sequence_and_memory_length_with_own_parts_too():
     def flops(steps, slots):
-        model = GTrXL(8, 1, 2, slots, gate=OwnGate, position=OwnPosition)
+        model = GTrXL(8, 1, 2, slots, gate=OwnGate, position=OwnPosition, attention=OwnWeighing)
         args = jax.eval_shape(lambda: (jnp.zeros((1, steps, 8)), model.initial_memory(1)))
         grad = jax.grad(lambda v, x, m: model.apply(v, x, m)[0].sum())
         return jax.jit(grad).lower(randomized(model, *args), *args).cost_analysis()["flops"]

@@ -51,8 +51,14 @@ class TwoBack(Position):
         return np.tile(np.where(lags == 2, 50.0, 0.0), (num_heads, 1))
 
 
+class Sigmoid(nn.Module):
+    @nn.compact
+    def __call__(self, scores, mask):
+        return mask * nn.sigmoid(scores + self.param("shift", nn.initializers.zeros, ()))
+
+
 def test_own_parts_keep_the_laws():
-    check_core(GTrXL(*SMALL, gate=ReZero, position=Learned, remat=True))
+    check_core(GTrXL(*SMALL, gate=ReZero, position=Learned, attention=Sigmoid, remat=True))
 
 
 def test_each_layer_has_its_own_parts_and_they_learn():
@@ -115,6 +121,15 @@ class Misspelt(Position):
         return -x
 
 
+def weighing(function):
+    class Odd(nn.Module):
+        @nn.compact
+        def __call__(self, scores, mask):
+            return function(scores, mask, self.param("p", nn.initializers.zeros, ()))
+
+    return {"attention": Odd}
+
+
 class Joins(nn.Module):
     def __call__(self, x, y):
         return jnp.concatenate([x, y], -1)
@@ -132,6 +147,15 @@ class Joins(nn.Module):
         ({"position": Misspelt}, "Misspelt has none of the methods"),
         ({"position": Absolute}, "Absolute turns .* not on their lag alone"),
         ({"position": OneForAllHeads}, r"OneForAllHeads returned \(4,\) for bias"),
+        ({"attention": "sparse"}, "attention is 'sparse', expected one of softmax, sink"),
+        ({"attention": partial(nn.Dense, 4)}, r"Dense cannot be called with \(scores, mask\)"),
+        (weighing(lambda x, mask, p: x[:, :1]), r"attention Odd returned \(2, 1, 3, 24\)"),
+        (weighing(lambda x, mask, p: nn.softmax(x)), "Odd gives weight to a masked slot"),
+        (weighing(lambda x, mask, p: mask + p * x), "Odd gives weight to a masked slot"),
+        (weighing(lambda x, mask, p: mask * jnp.log(x)), "Odd gives weights that are not finite"),
+        (weighing(lambda x, mask, p: mask * nn.softmax(x)), "Odd depends on .* masked slots"),
+        (weighing(lambda x, mask, p: mask * x / x.shape[-1]), "Odd depends on .* masked slots"),
+        (weighing(lambda x, mask, p: mask * (mask * x).cumsum(-1)), "Odd depends on the order"),
         ({"position": "rotary", "head_dim": 3}, "even head_dim"),
         ({"position": "anchored", "head_dim": 3}, "even head_dim"),
     ],

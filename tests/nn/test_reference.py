@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from gtrxl import GTrXL
-from gtrxl.nn import LRU
+from gtrxl.nn import LRU, LSTM, Conv, Delta, MinGRU, Stack, delta, recall
 from gtrxl.nn.attention import window_mask
 from gtrxl.nn.kernels import attention as fast
 from tests.helpers import assert_close
@@ -25,6 +25,10 @@ def relu(x):
 
 def norm(p, x):
     return (x - x.mean()) / np.sqrt(x.var() + 1e-6) * p["scale"] + p["bias"]
+
+
+def rms_norm(p, x):
+    return x / np.sqrt((x**2).mean() + 1e-6) * p["scale"]
 
 
 def dense(p, x):
@@ -71,8 +75,10 @@ def attend(model, p, seen):
         g = h // (H // (model.num_kv_heads or H))
         shared = slice(g * K, (g + 1) * K)
         q, scores = seen[-1] @ p["Wq"][:, own], []
+        q = rms_norm(p["q_norm"], q) if model.qk_norm else q
         for lag, e in enumerate(reversed(seen)):
             k = e @ p["Wk"][:, shared]
+            k = rms_norm(p["k_norm"], k) if model.qk_norm else k
             if model.position == "relative":
                 w_r, u, v = (p["position"][name] for name in ("Wr", "u", "v"))
                 scores.append((q + u[h]) @ k + (q + v[h]) @ (phi(lag) @ w_r[:, own]))
@@ -86,7 +92,8 @@ def attend(model, p, seen):
         w = np.exp(scores - slope * np.arange(len(seen)))
         if model.position == "anchored":
             w /= np.arange(1, len(seen) + 1) ** [1.5, 1, 0.5, 0][h]
-        weights[h, : len(w)] = w = w / w.sum()
+        sink = np.exp(p["weighing"]["sink"][h]) if model.attention == "sink" else 0
+        weights[h, : len(w)] = w = w / (w.sum() + sink)
         heads.append(w @ np.stack(seen[::-1]) @ p["Wv"][:, shared])
     return np.concatenate(heads) @ p["Wo"], weights
 
@@ -141,7 +148,7 @@ def check(model):
         (5, {"gate": "input", "position": "none", "remat": True}),
         (2, {"gate": "output", "position": "rotary", "attention_scale": 2.5, "num_kv_heads": 1}),
         (2, {"gate": "output", "position": "anchored", "attention_scale": 0.3}),
-        (4, {"gate": "residual", "num_kv_heads": 2}),
+        (4, {"gate": "residual", "num_kv_heads": 2, "attention": "sink", "qk_norm": True}),
         (4, {"gate": "highway", "position": "alibi", "attention_scale": 2.5}),
         (T, {"gate": "sigtanh", "attention_scale": 2.5, "implementation": "plain"}),
         (
@@ -178,6 +185,113 @@ def test_lru_against_a_loop_in_complex_numbers():
             expected[b, t] = x[b, t] + y[:D] * s(y[D:])
     y, after = jax.jit(core.apply)(variables, x, memory, starts)
     assert_close((y, after[-1, 0]), (expected, np.stack([h.real, h.imag])), 2e-5)
+
+
+def mlp(p, x):
+    return x + dense(p["mlp2"], relu(dense(p["mlp1"], norm(p["norm"], x))))
+
+
+def test_mingru_against_a_loop():
+    core = MinGRU(D, 1)
+    variables, x, memory, starts = draw(core, T)
+    p, expected = variables["params"]["layers_0"], np.zeros_like(x)
+    for b in range(B):
+        h = memory[b, 0]
+        for t in range(T):
+            u = norm(p["norm"], x[b, t])
+            z = s(dense(p["z"], u))
+            h = (1 - z) * h * ~starts[b, t] + z * dense(p["g"], u)
+            expected[b, t] = mlp(p["mlp"], x[b, t] + dense(p["out"], h))
+    y, after = jax.jit(core.apply)(variables, x, memory, starts)
+    assert_close((y, after[-1, 0]), (expected, h), 2e-5)
+
+
+def test_conv_against_a_loop():
+    core = Conv(D, 1, kernel_size=3)
+    variables, x, memory, starts = draw(core, T)
+    p, expected = variables["params"]["layers_0"], np.zeros_like(x)
+    for b in range(B):
+        past = list(memory.states[b, 0, 2 - memory.length[b] :])
+        for t in range(T):
+            past = [x[b, t]] if starts[b, t] else [*past[-2:], x[b, t]]
+            by_lag = zip(reversed(past), np.split(p["conv"]["kernel"], 3), strict=False)
+            hidden = sum(norm(p["norm"], e) @ w for e, w in by_lag) + p["conv"]["bias"]
+            expected[b, t] = x[b, t] + dense(p["out"], relu(hidden))
+    assert_close(jax.jit(core.apply)(variables, x, memory, starts)[0], expected, 2e-5)
+
+
+def test_delta_against_a_loop(monkeypatch):
+    monkeypatch.setattr(delta, "CHUNK", 4)
+    core = Delta(D, 1, H, K)
+    variables, x, memory, starts = draw(core, T)
+    p, expected = variables["params"]["layers_0"], np.zeros_like(x)
+    for row in range(B):
+        matrices, previous = memory[0][0].s[row].copy(), memory[0][1][row]
+        for t in range(T):
+            if starts[row, t]:
+                matrices, previous = 0 * matrices, 0 * previous
+            u, y = norm(p["norm"], x[row, t]), []
+            qs, ks, vs = dense(p["qkv"], np.r_[u, previous]).reshape(3, H, K)
+            for h, (a, b) in enumerate(
+                zip(s(dense(p["a"], u)), 2 * s(dense(p["b"], u)), strict=True)
+            ):
+                q, k = qs[h] / np.linalg.norm(qs[h]), ks[h] / np.linalg.norm(ks[h])
+                kept = a * matrices[h] @ (np.eye(K) - b * np.outer(k, k))
+                matrices[h] = kept + b * np.outer(vs[h], k)
+                y.append(matrices[h] @ q)
+            expected[row, t], previous = mlp(p["mlp"], x[row, t] + dense(p["out"], np.ravel(y))), u
+    y, after = jax.jit(core.apply)(variables, x, memory, starts)
+    assert_close((y, after[0][0].s[-1]), (expected, matrices), 5e-5)
+
+
+def test_reflections_through_a_whole_chunk_stay_exact():
+    """With b at 2 and one key, each step flips the sign."""
+    k, zeros = np.ones((1, 16, 1, 1), np.float32), np.zeros((1, 16, 1), np.float32)
+    _, y = jax.jit(delta.delta_rule)(k[:, :1], k, k, 0 * k, zeros, zeros + 2, zeros[..., 0] > 0)
+    assert_close(y.ravel(), (-1.0) ** np.arange(1, 17), 1e-6)
+
+
+def test_deltas_records_are_vectors_and_give_back_a_matrix_of_any_age():
+    core = Delta(D, 1, 1, 16)
+    variables, x, memory, starts = draw(core, 40)
+    memory, starts = core.initial_memory(B), starts & False
+
+    @jax.jit
+    def both(variables):
+        records = step_by_step(core, variables, x, memory, starts)[1]
+        latest = jax.tree.map(lambda a: a[:, -16:], records)
+        return (
+            latest,
+            recall(core, latest, jnp.ones((B, 16), bool)),
+            core.apply(variables, x, memory),
+        )
+
+    variables["params"]["layers_0"]["a"]["bias"] += 9  # so that nothing is forgotten
+    latest, recalled, (_, after) = both(variables)
+    assert sum(a[0, 0].size for a in jax.tree.leaves(latest)) == 3 * 16 + 2 + D
+    assert_close(recalled[0][0].s, after[0][0].s)
+
+
+def test_a_stack_is_its_cores_in_turn():
+    first, second = Conv(D, 1, 2), MinGRU(D, 1)
+    variables, x, memory, starts = draw(stack := Stack([first, second]), T)
+    memory = (first.initial_memory(B), memory[1])
+
+    @jax.jit
+    def both(params):
+        middle, one = first.apply({"params": params["cores_0"]}, x, memory[0], starts)
+        y, two = second.apply({"params": params["cores_1"]}, middle, memory[1], starts)
+        return stack.apply({"params": params}, x, memory, starts), (y, (one, two))
+
+    assert_close(*both(variables["params"]), 1e-6)
+
+
+@pytest.mark.parametrize(("settings", "start"), [({}, 1), ({"forget_bias": 3.0}, 3)])
+def test_where_the_forget_bias_starts(settings, start):
+    core = LSTM(2, 1, **settings)
+    variables = jax.jit(core.init)(jax.random.key(0), jnp.ones((1, 2, 2)), core.initial_memory(1))
+    biases = [variables["params"]["layers_0"][f"h{gate}"]["bias"].tolist() for gate in "ifgo"]
+    assert biases == [[0, 0], [start, start], [0, 0], [0, 0]]
 
 
 def test_lru_starts_in_its_ring_with_a_state_of_unit_scale():

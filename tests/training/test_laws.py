@@ -39,6 +39,7 @@ VARIANTS = {
     "anchored, counts": {"core.position": "anchored", "inputs.counts": 5, "ppo.adaptive_gae": True}
     | {"actor_critic.max_skip_weights": 999},
     "lstm, own critic": {"core.kind": "lstm", "actor_critic.shared": False} | VIEWS,
+    "stack, pointer": {"core.kind": "delta+gtrxl", "actor_critic.pointer": True} | VIEWS | PADDED,
     "lru, vmpo": {"core.kind": "lru", "algorithm": "vmpo", "encoder.norm": "layer"} | PADDED,
 }
 
@@ -82,7 +83,7 @@ def test_a_core_whose_paths_disagree_is_reported_once():
     assert run.metrics["losses/replay_error"].min() > 0.01
 
 
-@pytest.mark.parametrize("name", ["input gate, rotary, views", "lstm, own critic"])
+@pytest.mark.parametrize("name", ["stack, pointer", "lstm, own critic"])
 def test_bootstrap_values_are_those_of_acting_on_in_the_same_episode(name):
     trainer, state = trainer_for(VARIANTS[name], Ragged())
     state, _ = trainer.step(state)  # so that the rollout has a past, from older weights

@@ -9,6 +9,7 @@ from jax import Array
 
 from gtrxl.nn import parts
 from gtrxl.nn.attention import Attention, window_mask
+from gtrxl.nn.weighing import Softmax
 
 
 def attend(module: Attention, q: Array, k: Array, v: Array, i: Any, j: Any, reach: Array) -> Array:
@@ -35,6 +36,8 @@ def equals_definition(module: Attention) -> bool:
 
     A result that depends on parameters is not known by then, and counts as different.
     """
+    if type(module.weighing) is not Softmax:
+        return False
     slots, random = module.memory_length, np.random.default_rng(0)
     j = np.arange(slots + 2)
     with jax.ensure_compile_time_eval(), jax.default_matmul_precision("highest"):

@@ -1,0 +1,116 @@
+"""A pointer: attention whose values are the actions taken.
+
+With y_j the features of the step after action a_j:
+
+    logit_t[a] += mean over the episode's j < t with a_j = a of  q(y_t) . k(y_j)
+
+So a policy can choose an option by what it showed, and learns that once for all options. Its
+memory is a `Matrix` with a row for each option: the sum of its keys, and their number.
+"""
+
+import math
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gtrxl.agents.shortcut import options_taken
+from gtrxl.data import Window
+from gtrxl.envs import Spec
+from gtrxl.masks import blank_out
+from gtrxl.nn import Categorical, Core
+from gtrxl.nn.kernels.layers import Dense
+from gtrxl.nn.matrix import Chunk, Matrix, Write, in_chunks
+
+CHUNK = 32
+
+Input = tuple[Categorical, Array, Window]  # the policy's choices, the features, the last action
+
+
+class Pointer(Core):
+    """A core from an `Input` to the new choices, whose logits have the `shape` [C, options].
+
+    The query also weighs three facts of each option: 1 / (1 + n) and log(1 + n) of its count, and
+    whether it was just taken. It starts at zero.
+    """
+
+    spec: Spec
+    shape: tuple[int, int]
+    key_dim: int = 16
+
+    def setup(self) -> None:
+        self.query = Dense(self.key_dim + 3, kernel_init=nn.initializers.zeros)
+        self.key = Dense(self.key_dim)
+
+    @property
+    def span(self) -> int:
+        return self.key_dim + 1
+
+    @nn.nowrap
+    def initial_memory(self, batch_size: int) -> Matrix:
+        return Matrix.blank((batch_size, 1, math.prod(self.shape), self.span), jnp.float32)
+
+    @nn.nowrap
+    def remember(
+        self,
+        memory: Matrix,
+        records: Write,
+        episode_start: Array | None = None,
+        valid: Array | None = None,
+    ) -> Matrix:
+        return memory.replay(records, episode_start, valid)
+
+    def __call__(
+        self,
+        x: Input,
+        memory: Matrix,
+        episode_start: Array | None = None,
+        valid: Array | None = None,
+    ) -> tuple[Categorical, Matrix]:
+        def read(s: Array, q: Array, taken: Array, k: Array, starts: Array) -> tuple[Array, tuple]:
+            chunk = Chunk.of(s, jnp.zeros_like(q[..., 0]), starts)
+            counts = jax.lax.stop_gradient(chunk.read(_last_unit(q), taken, k))
+            return chunk.after(taken, k), (chunk.read(q, taken, k), counts)
+
+        starts = jnp.zeros(x[1].shape[:2], bool) if episode_start is None else episode_start
+        q, weights, taken, k, starts = blank_out(valid, (*self._project(x), starts))
+        before = jax.lax.stop_gradient(memory.s)
+        s, (sums, counts) = in_chunks(read, CHUNK, before, q, taken, k, starts)
+        after = memory._replace(s=jax.lax.stop_gradient(s))
+        return _pointed(x[0], sums, counts, taken, weights), after
+
+    def step(
+        self, x: Input, cache: Matrix, episode_start: Array | None = None
+    ) -> tuple[Categorical, Matrix, Write]:
+        q, weights, taken, k = self._project(x)
+        cache = cache if episode_start is None else blank_out(~episode_start, cache)
+        cache, write = cache.write(jnp.ones_like(q[..., 0]), taken, k)
+        return _pointed(x[0], cache.read(q), cache.s[..., -1], taken, weights), cache, write
+
+    def _project(self, x: Input) -> tuple[Array, ...]:
+        """For one head: the query, its weights for the facts, the last action one-hot, the key."""
+        policy, y, last = x
+        y = y[..., None, :]
+        taken = nn.one_hot(options_taken(self.spec, policy, last), self.shape[1], dtype=y.dtype)
+        taken = blank_out(last.real, taken).reshape(*y.shape[:-1], -1)
+        q, weights = jnp.split(self.query(y), [self.key_dim], axis=-1)
+        one = jnp.ones_like(y[..., :1])  # the last entry of each key, so that their sum counts them
+        return (
+            jnp.concatenate([q, 0 * one], -1),
+            weights,
+            taken,
+            jnp.concatenate([self.key(y), one], -1),
+        )
+
+
+def _last_unit(like: Array) -> Array:
+    return jnp.zeros_like(like).at[..., -1].set(1)
+
+
+def _pointed(
+    policy: Categorical, sums: Array, n: Array, taken: Array, weights: Array
+) -> Categorical:
+    rare, often, again = jnp.split(weights, 3, axis=-1)
+    term = sums / jnp.maximum(n, 1) + rare / (1 + n) + often * jnp.log1p(n) + again * taken
+    return policy.replace(logits=policy.logits + term.reshape(policy.logits.shape))

@@ -1,0 +1,48 @@
+"""An encoder that shares its weights among like entries, and so learns each symbol once."""
+
+from functools import partial
+
+import jax.numpy as jnp
+from gymnasium.spaces import Box
+from jax import Array
+
+from gtrxl.agents.inputs import Encoder, default_encoder, image_shape
+from gtrxl.data import Window
+from gtrxl.envs import spaces
+from gtrxl.envs.encoding import as_numbers
+from gtrxl.masks import blank_out
+from gtrxl.nn.norms import Standardize
+
+
+def count_entries(leaf: spaces.Leaf) -> int:
+    """How many like entries a leaf has: symbols of one alphabet, or the rows of a table. Else 1."""
+    if isinstance(leaf, Box):
+        return leaf.shape[0] if len(leaf.shape) == 2 and not image_shape(leaf) else 1
+    first, sizes = spaces.options(leaf)
+    return sizes.size if (sizes == sizes.flat[0]).all() and (first == first.flat[0]).all() else 1
+
+
+class SetEncoder(Encoder):
+    """The default encoder, but like entries are pooled, so their order is lost.
+
+    A symbol is one-hot, and a row goes through an MLP. Each frame gives the mean of its entries.
+    Each two frames in a row give the sums over the entries that changed, before and after: what
+    has gone, and what has just appeared. These are standardised by their running statistics.
+    """
+
+    def vector(self, leaf: spaces.Leaf, frames: Window, valid: Array | None, train: bool) -> Array:
+        if (count := count_entries(leaf)) == 1:
+            return super().vector(leaf, frames, valid, train)
+        x = as_numbers(leaf, frames.values).reshape(
+            *frames.real.shape, count, -1
+        )  # [B, T, F, N, .]
+        changed = blank_out(frames.real[:, :, :-1], (x[:, :, 1:] != x[:, :, :-1]).any(-1))
+        if isinstance(leaf, Box):
+            x = self.mlp.copy()(Standardize(shared_axes=1)(x, valid, train), valid, train)
+        x = blank_out(frames.real, x)
+        changes = (blank_out(changed, part).sum(3) for part in (x[:, :, :-1], x[:, :, 1:]))
+        pooled = jnp.concatenate([x.mean(3), *changes], axis=2)
+        return Standardize()(pooled.reshape(*x.shape[:2], 1, -1), valid, train)[:, :, 0]
+
+
+set_encoder = partial(default_encoder, kind=SetEncoder)
