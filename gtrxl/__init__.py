@@ -23,7 +23,7 @@ if TYPE_CHECKING:  # the one list of public names: editors read it, and so does 
     from gtrxl.nn import GTrXL, Memory  # noqa: F401
     from gtrxl.runs.run import Run, load  # noqa: F401
     from gtrxl.runs.start import resume, train  # noqa: F401
-    from gtrxl.study import Study, report, sweep, tune  # noqa: F401
+    from gtrxl.study import Study, report, skills, sweep, tune  # noqa: F401
     from gtrxl.training.trainer import Trainer  # noqa: F401
 
 _SOURCE = ast.parse(inspect.getsource(sys.modules[__name__]))

@@ -21,6 +21,7 @@ COMMANDS = {
     "plot": ("cli.runs", "draw the learning curves of runs"),
     "sweep": ("cli.studies", "run every trial of a study"),
     "tune": ("cli.studies", "tune each variant of a study, and sweep the winners"),
+    "skills": ("cli.skills", "score architectures on six skills of memory"),
     "report": ("cli.studies", "write the statistics, tables and figures of a sweep or of runs"),
     "tasks": ("cli.runs", "list the built-in tasks"),
 }

@@ -14,6 +14,8 @@ from gtrxl.study.scheduling import distinct
 from gtrxl.study.spec import Planner, plan
 from gtrxl.study.tuning import plan_searches
 
+AGAIN = "Run it again to skip what is finished and resume the rest."
+
 
 def sweep_command(argv: list[str]) -> int:
     args = _parse("sweep", "Run the trials of a study, such as an ablation.", argv)
@@ -22,7 +24,7 @@ def sweep_command(argv: list[str]) -> int:
         _check(study.trials)
         print(f"{study._table().text()}\n\n{study!r}")
         return 0
-    results = sweep(args.study, args.out, vmap_seeds=args.vmap_seeds, **_options(args))
+    results = sweep(args.study, args.out, **sweep_options(args))
     return _conclude(results, args)
 
 
@@ -35,7 +37,7 @@ def tune_command(argv: list[str]) -> int:
         for search in searches:
             print(f"{search.name}: {search.budget} samples of {', '.join(search.ranges)}")
         return 0
-    tuning = tune(args.study, args.out, **_options(args))
+    tuning = tune(args.study, args.out, **sweep_options(args))
     failed = [row for row in tuning.samples if row["status"] == "failed"]
     for row in failed:
         print(f"failed: sample {row['sample']} of {row['variant']}: {row['error']}")
@@ -66,14 +68,22 @@ def report_command(argv: list[str]) -> int:
 
 
 def _parse(command: str, about: str, argv: list[str]) -> argparse.Namespace:
-    about += " Run it again to skip what is finished and resume the rest."
-    parser = argparse.ArgumentParser(prog=f"gtrxl {command}", description=about)
+    parser = argparse.ArgumentParser(prog=f"gtrxl {command}", description=f"{about} {AGAIN}")
     parser.add_argument("study", metavar="STUDY", help="a TOML, YAML or JSON file")
     parser.add_argument("--out", metavar="DIR", help="the folder for the runs and results.csv")
+    add_sweep_flags(parser, vmap=command == "sweep")
+    parser.add_argument("--dry-run", action="store_true", help="check it, and list what would run")
+    args = parser.parse_args(argv)
+    if not (args.out or args.dry_run):
+        parser.error("--out is required, unless with --dry-run")
+    return args
+
+
+def add_sweep_flags(parser: argparse.ArgumentParser, vmap: bool = True) -> None:
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--workers", type=int, metavar="N", help="by default, as many as fit")
     where.add_argument("--scheduler", metavar="ADDRESS", help="of a Dask cluster to run on")
-    if command == "sweep":
+    if vmap:
         parser.add_argument(
             "--vmap-seeds",
             action=argparse.BooleanOptionalAction,
@@ -84,15 +94,11 @@ def _parse(command: str, about: str, argv: list[str]) -> argparse.Namespace:
         action="store_true",
         help="let new trials join those from before a change to your code or to init_from",
     )
-    parser.add_argument("--dry-run", action="store_true", help="check it, and list what would run")
-    args = parser.parse_args(argv)
-    if not (args.out or args.dry_run):
-        parser.error("--out is required, unless with --dry-run")
-    return args
 
 
-def _options(args: argparse.Namespace) -> dict[str, Any]:
-    return {key: getattr(args, key) for key in ("workers", "scheduler", "accept_changes")}
+def sweep_options(args: argparse.Namespace) -> dict[str, Any]:
+    keys = ("workers", "scheduler", "accept_changes", "vmap_seeds")
+    return {key: value for key, value in vars(args).items() if key in keys}
 
 
 def _defaults(args: argparse.Namespace) -> Defaults:

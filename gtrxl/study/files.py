@@ -40,11 +40,15 @@ from gtrxl.study.widths import WIDTH
 
 @dataclass(frozen=True)
 class Source:
-    """A table that is being read, and the files that led to it, each included by the one before."""
+    """A table that is being read, and the files that led to it, each included by the one before.
+
+    The study `beneath` lies under all of them.
+    """
 
     table: Mapping[str, Any]
     defaults: Defaults
     files: tuple[Path, ...] = ()
+    beneath: Mapping[str, Any] | None = None
 
     @classmethod
     def of(cls, study: Mapping[str, Any] | PathLike, defaults: Defaults) -> "Source":
@@ -148,13 +152,14 @@ class Sections(Model):
             if name in table:
                 raise UsageError(f"{name} is set twice")
             table[name] = value
-        below = cls()
+        below = cls.read(Source(source.beneath, source.defaults)) if source.beneath else cls()
         if "include" in table:
             included = source.open(name := table.pop("include"))
-            if any(_word(key) in cls.model_fields for key in included.table):
+            if is_study(included.table):
                 below = cls.read(included)
             else:
-                below = below.model_copy(update={"base": source.included({"include": name})})
+                base = source.defaults.lay(below.base, source.included({"include": name}))
+                below = below.model_copy(update={"base": base})
         empty = [name for name, x in table.items() if isinstance(x, Mapping | None) and not x]
         own = validated(cls, {name: table[name] for name in table.keys() - empty}, source)
         merged = {
@@ -163,6 +168,11 @@ class Sections(Model):
             "variants": below.variants | own.variants,
         }
         return below.model_copy(update={name: getattr(own, name) for name in table} | merged)
+
+
+def is_study(table: Mapping[str, Any]) -> bool:
+    """Rather than the settings of a run."""
+    return any(_word(key) in Sections.model_fields for key in table)
 
 
 class StudyFile:

@@ -10,18 +10,25 @@ from gtrxl.tasks.bandit import Bandit
 from gtrxl.tasks.control import StatelessCartPole, StatelessPendulum
 from gtrxl.tasks.numpad import Numpad
 from gtrxl.tasks.recall import MemoryChain, RepeatAfterMe, RepeatInitialObs
+from gtrxl.tasks.skills import Association, Count, Cue, Lag, Overwrite, Tracking
 from gtrxl.tasks.tmaze import TMaze
 
 __all__ = [
     "TASKS",
+    "Association",
     "Bandit",
+    "Count",
+    "Cue",
+    "Lag",
     "MemoryChain",
     "Numpad",
+    "Overwrite",
     "RepeatAfterMe",
     "RepeatInitialObs",
     "StatelessCartPole",
     "StatelessPendulum",
     "TMaze",
+    "Tracking",
 ]
 
 TASKS: dict[str, type] = {
@@ -33,6 +40,12 @@ TASKS: dict[str, type] = {
     "gtrxl/TMaze-v0": TMaze,
     "gtrxl/Numpad-v0": Numpad,
     "gtrxl/Bandit-v0": Bandit,
+    "gtrxl/Lag-v0": Lag,
+    "gtrxl/Cue-v0": Cue,
+    "gtrxl/Association-v0": Association,
+    "gtrxl/Count-v0": Count,
+    "gtrxl/Overwrite-v0": Overwrite,
+    "gtrxl/Tracking-v0": Tracking,
 }
 
 

@@ -6,6 +6,7 @@ Those with one panel also take `ax=`, to draw in a figure of your own.
 from gtrxl.viz.curves import LiveCurve, plot_curve, plot_probe
 from gtrxl.viz.inside import plot_attention, plot_attention_by_lag, plot_gates
 from gtrxl.viz.sequences import plot_sequences
+from gtrxl.viz.skills import plot_skills
 
 __all__ = [
     "LiveCurve",
@@ -15,4 +16,5 @@ __all__ = [
     "plot_gates",
     "plot_probe",
     "plot_sequences",
+    "plot_skills",
 ]
