@@ -28,7 +28,8 @@ COLUMNS = {
     "peak, MB": ("peak_memory_mb", ",.0f"),
 }
 EPISODES = {"long-20": 20, "long-400": 400}  # the long shape, with episodes of about this length
-CASES = [*SHAPES, *EPISODES, "general", "result"]
+CASES = [*SHAPES, *EPISODES, "general", "cores", "result"]
+CORES = ["gtrxl", "delta", "mingru", "conv", "lru", "gru", "lstm", "delta+gtrxl"]
 GENERAL = f"{SHAPES['small']} --preset general --set env.id=gtrxl/RepeatAfterMe-v0"
 # An answer is paid at once, so no trainer needs to look further ahead.
 SOLVING = f"{SHAPES['small']} --learning-rate 1e-3 --gamma 0"
@@ -46,7 +47,7 @@ def peer(name: str) -> str:
 
 def speed(case: str, commands: dict[str, str], repeats: int) -> Rows:
     long = {name: f"{SHAPES['long']} --episode-length {n}" for name, n in EPISODES.items()}
-    flags = (SHAPES | long | {"general": GENERAL})[case]
+    flags = (SHAPES | long | {"general": GENERAL, "cores": SHAPES["small"]})[case]
     rows = contest({name: f"{command} {flags}" for name, command in commands.items()}, repeats)
     lines = [[name, *(format(x[k], f) for k, f in COLUMNS.values())] for name, x in rows.items()]
     print(table([case, *COLUMNS], lines), end="\n\n", flush=True)
@@ -120,6 +121,9 @@ def main() -> None:
     for case in args.cases:
         if case == "result":
             results[case] = result(both | peers)
+        elif case == "cores":
+            kinds = {kind: f"{OURS} --set core.kind={kind}" for kind in CORES}
+            results[case] = speed(case, kinds, args.repeats)
         else:
             results[case] = speed(
                 case, ours | also | peers if case in SHAPES else ours, args.repeats

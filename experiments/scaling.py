@@ -1,6 +1,6 @@
 """How the cost of an update varies with layout, environment and size. Run nothing else meanwhile.
 
-python experiments/scaling.py [paths] [growth] [limits]
+python experiments/scaling.py [paths] [growth] [delta] [limits]
 """
 
 import sys
@@ -32,9 +32,9 @@ def paths() -> None:
     print(f"gymnasium / allowed: {speed['gymnasium'] / speed['allowed by gymnasium']:.2f}\n")
 
 
-def growth() -> None:
+def growth(kind: str = "gtrxl", only: str | None = None) -> None:
     """Ten times the memory, the environments, the steps, and the steps with the sequence length."""
-    base = "--num-envs 8 --num-steps 128 --seq-len 128 --memory-length 256"
+    base = f"--num-envs 8 --num-steps 128 --seq-len 128 --memory-length 256 --set core.kind={kind}"
     changes = {
         "base": ("", 1),
         "memory": ("--memory-length 2560", 1),
@@ -42,6 +42,7 @@ def growth() -> None:
         "steps": ("--num-steps 1280", 10),
         "steps and seq_len": ("--num-steps 1280 --seq-len 1280", 10),
     }
+    changes = {name: x for name, x in changes.items() if name == "base" or only in (None, name)}
     rows = contest({name: f"{SMALL} {base} {flags}" for name, (flags, _) in changes.items()}, 3)
     first, lines = rows.pop("base"), []
     for name, row in rows.items():
@@ -49,6 +50,10 @@ def growth() -> None:
         larger = row["peak_memory_mb"] / first["peak_memory_mb"]
         lines.append([name, f"{slower:.1f}", f"{larger:.1f}"])
     print(table(["ten times the", "time", "peak memory"], lines), end="\n\n")
+
+
+def delta() -> None:
+    growth("delta", only="steps and seq_len")
 
 
 def limits() -> None:
@@ -66,6 +71,6 @@ def limits() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (paths, growth, limits)}
+    parts = {part.__name__: part for part in (paths, growth, delta, limits)}
     for chosen in sys.argv[1:] or parts:
         parts[chosen]()
