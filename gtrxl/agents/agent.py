@@ -166,17 +166,22 @@ class Agent:
             return record(player, self._model, self.variables, seed, deterministic, max_steps)
 
     def with_memory_length(self, memory_length: int) -> "Agent":
-        """The same weights with another window, in each core that has one."""
-        if not windows(self):
+        """The same weights with another window. In a stack, a shorter window does not grow."""
+        if not (lengths := windows(self)):
             raise UsageError("this agent's core has no memory_length")
-        keys = [k for k in self.config.flat() if re.fullmatch(r"core\.(.*\.)?memory_length", k)]
-        config = self.config.updated(dict.fromkeys(keys, memory_length))
+        wanted = self.config.updated({"core.memory_length": memory_length}).core.memory_length
+
+        def length(before: int) -> int:
+            return wanted if before >= max(lengths) else min(wanted, before)
 
         def resized(core: Any) -> Any:
             if not hasattr(core, "memory_length"):
                 return core
-            return dataclasses.replace(core, memory_length=config.core.memory_length)
+            return dataclasses.replace(core, memory_length=length(core.memory_length))
 
+        settings = self.config.flat()
+        keys = (key for key in settings if re.fullmatch(r"core\.(.*\.)?memory.length", key))
+        config = self.config.updated({key: length(int(settings[key])) for key in keys})
         cores = {name: getattr(self.network, name, None) for name in ("core", "critic_core")}
         cores = {name: with_members(core, resized) for name, core in cores.items() if core}
         model = Model(dataclasses.replace(self.network, **cores), self.spec)

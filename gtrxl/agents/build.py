@@ -114,48 +114,34 @@ def build_encoder(config: Config, spec: Spec) -> nn.Module:
 
 def build_core(config: Config) -> Core:
     """A core gets each key of the section that is a field of its class, and its `kwargs`."""
-    section, kinds = config.core, [find_part("core.kind", name) for name in config.core.names]
-    for name, kind in zip(section.names, kinds, strict=True):
-        if not (isinstance(kind, type) and issubclass(kind, Core)):
-            raise UsageError(f"core.kind is {name}, which is not a subclass of gtrxl.nn.Core")
-    fields = [{f"core.{name}" for name in kind.__dataclass_fields__} for kind in kinds]
-    left_out = {*config.ignored(), *(k for k in OPTIONAL_KEYS if attrgetter(k)(config) is None)}
-    cores = []
-    for kind, takes, kwargs in zip(kinds, fields, _kwargs_of_each(config, fields), strict=True):
+    sections = config.core.members()
+    kinds = [_core_class(section.kind) for section in sections]
+    cores, known = [], {name for kind in kinds for name in kind.__dataclass_fields__}
+    for section, kind in zip(sections, kinds, strict=True):
+        own, takes = config.model_copy(update={"core": section}), kind.__dataclass_fields__
+        for_others = known.difference(takes)
+        kwargs = {
+            name: value
+            for name, value in section.kwargs.items()
+            if not (name in for_others and name in config.core.kwargs)
+        }
         context = section.model_dump(include={"embed_dim", "dtype"})  # the encoder reads these too
-        for name in (name for name in CORE_PARTS if f"core.{name}" in takes):
-            if ":" in (own := getattr(section, name) or ""):
-                context[name] = find_part(f"core.{name}", own)
-            if len(kinds) > 1 and ":" in str(kwargs.get(name)):
-                kwargs[name] = find_part(f"core.{name}", kwargs[name])
-        others = set().union(*fields) - takes
-        keys = [key for key in CORE_KEYS if key not in left_out | others]
-        cores.append(make_part(kind, "core.kwargs", config, keys, kwargs, **context))
+        for name in CORE_PARTS:
+            if name in takes and ":" in (named := getattr(section, name) or ""):
+                context[name] = find_part(f"core.{name}", named)
+                if kwargs.get(name) == named:
+                    kwargs[name] = context[name]
+        left_out = {*own.ignored(), *(f"core.{name}" for name in for_others)}
+        left_out |= {key for key in OPTIONAL_KEYS if attrgetter(key)(own) is None}
+        keys = [key for key in CORE_KEYS if key not in left_out]
+        cores.append(make_part(kind, "core.kwargs", own, keys, kwargs, **context))
     return cores[0] if len(cores) == 1 else Stack(cores)
 
 
-def _kwargs_of_each(config: Config, fields: list[set[str]]) -> list[dict[str, Any]]:
-    """In a stack, an argument goes to each core that takes it.
-
-    Over those lies a table under the core's name, and then one under its place from 0.
-    """
-    kwargs: dict[str, Any] = config.core.kwargs
-    if len(fields) == 1:
-        return [dict(kwargs)]
-    labels = [(name.rpartition(":")[2], str(i)) for i, name in enumerate(config.core.names)]
-    tables = {k: x for k, x in kwargs.items() if isinstance(x, dict) and k in sum(labels, ())}
-    shared = {key: x for key, x in kwargs.items() if key not in tables}
-    for key in (key for key in shared if f"core.{key}" not in set().union(*fields)):
-        raise UsageError(
-            f"core.kwargs.{key} is no argument of a core in {config.core.kind}, nor a table of "
-            f"them under its name or place: {', '.join(map(' or '.join, labels))}"
-        )
-    return [
-        {key: x for key, x in shared.items() if f"core.{key}" in takes}
-        | tables.get(name, {})
-        | tables.get(place, {})
-        for takes, (name, place) in zip(fields, labels, strict=True)
-    ]
+def _core_class(name: str) -> type[Core]:
+    if not (isinstance(kind := find_part("core.kind", name), type) and issubclass(kind, Core)):
+        raise UsageError(f"core.kind is {name}, which is not a subclass of gtrxl.nn.Core")
+    return kind
 
 
 def _twin(module: Any) -> Any:

@@ -25,9 +25,9 @@ def count_entries(leaf: spaces.Leaf) -> int:
 class SetEncoder(Encoder):
     """The default encoder, but like entries are pooled, so their order is lost.
 
-    A symbol is one-hot, and a row goes through an MLP. Each frame gives the mean of its entries.
-    Each two frames in a row give the sums over the entries that changed, before and after: what
-    has gone, and what has just appeared. These are standardised by their running statistics.
+    A symbol is one-hot, and a row goes through an MLP. Each frame gives a pool of all its entries.
+    Each two frames in a row give pools of those that changed, before and after: what has gone, and
+    what has just appeared. Rows are averaged; symbols are counted, and the counts standardised.
     """
 
     def vector(self, leaf: spaces.Leaf, frames: Window, valid: Array | None, train: bool) -> Array:
@@ -37,12 +37,14 @@ class SetEncoder(Encoder):
             *frames.real.shape, count, -1
         )  # [B, T, F, N, .]
         changed = blank_out(frames.real[:, :, :-1], (x[:, :, 1:] != x[:, :, :-1]).any(-1))
-        if isinstance(leaf, Box):
+        if is_table := isinstance(leaf, Box):
             x = self.mlp.copy()(Standardize(shared_axes=1)(x, valid, train), valid, train)
         x = blank_out(frames.real, x)
         changes = (blank_out(changed, part).sum(3) for part in (x[:, :, :-1], x[:, :, 1:]))
-        pooled = jnp.concatenate([x.mean(3), *changes], axis=2)
-        return Standardize()(pooled.reshape(*x.shape[:2], 1, -1), valid, train)[:, :, 0]
+        if is_table:  # what is learned has no steady statistics to be scaled by
+            changes = (part / jnp.maximum(changed.sum(3), 1)[..., None] for part in changes)
+        pooled = jnp.concatenate([x.mean(3), *changes], axis=2).reshape(*x.shape[:2], 1, -1)
+        return (pooled if is_table else Standardize()(pooled, valid, train))[:, :, 0]
 
 
 set_encoder = partial(default_encoder, kind=SetEncoder)

@@ -1,11 +1,12 @@
 """The settings that shape the network."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationError, model_validator
 
 from gtrxl import options
 from gtrxl.built_in import PARTS
+from gtrxl.config.mistakes import explain
 from gtrxl.config.section import Count, Kwargs, Positive, Section, Size, SwitchOrAuto, part
 from gtrxl.options import Activation, Norm
 
@@ -116,12 +117,32 @@ class CoreConfig(Section):
             raise ValueError(
                 f"core.kwargs is for a core of your own or a stack, not for {self.kind}"
             )
+        self.members()  # which checks their settings
         return self
 
-    @property
-    def names(self) -> list[str]:
-        """Of the core, or of each in a stack."""
-        return self.kind.split("+")
+    def members(self) -> list["CoreConfig"]:
+        """This section, or one for each core of a stack, with that core's own settings.
+
+        A member's `kwargs` are those outside any table, under the table of its name, under that
+        of its place.
+        """
+        if len(names := self.kind.split("+")) == 1:
+            return [self]
+        labels = [(name.rpartition(":")[2], str(i)) for i, name in enumerate(names)]
+        kwargs: dict[str, Any] = self.kwargs
+        tables = {k: x for k, x in kwargs.items() if isinstance(x, dict) and k in sum(labels, ())}
+        shared, found = {key: x for key, x in kwargs.items() if key not in tables}, []
+        for name, (label, place) in zip(names, labels, strict=True):
+            given = shared | tables.get(label, {}) | tables.get(place, {})
+            own = {key.replace("-", "_"): x for key, x in given.items()}
+            settings = {key: x for key, x in own.items() if f"core.{key}" in CORE_KEYS}
+            try:
+                member = CoreConfig(**vars(self) | settings | {"kind": name, "kwargs": {}})
+            except ValidationError as error:
+                raise ValueError(f"{label} in core.kind: {explain(error)[0]}") from None
+            own |= member.model_dump(include=set(settings))
+            found.append(member.model_copy(update={"kwargs": own}))
+        return found
 
 
 class ActorCriticConfig(Section):

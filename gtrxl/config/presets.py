@@ -40,6 +40,15 @@ PRESETS: dict[str, dict[str, Any]] = {
         "core": {"num_layers": 1, "memory_length": 8},
         "ppo": {"gae_lambda": 0.9, "ent_coef": 0.0, "kl_coef": 0.0},
     },
+    "skills": {
+        "rollout": {"num_envs": 32, "num_steps": 64, "seq_len": 64},
+        "encoder": {"hidden_dims": []},
+        "core": {"embed_dim": 48, "memory_length": 64, "gate": "output"},
+        "ppo": {"learning_rate": 3e-3, "gamma": 0.0, "update_epochs": 2, "kl_coef": 0.0}
+        | {"ent_coef": [0.02, 0.0], "barrier_coef": 0.003},
+        "optimizer": {"kind": "muon"},
+        "aux": {"reward": {"weight": 2.0}},
+    },
 }
 
 

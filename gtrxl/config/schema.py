@@ -200,11 +200,11 @@ class Config(Section):
         named = {"env.id", "eval.env.id", *PARTS}
         names = {key: x for key, x in self.flat().items() if setting_of(key) in named}
         names |= {f"aux.{name}.kind": aux.kind or name for name, aux in self.aux.items()}
-        if len(self.core.names) > 1:
+        if len(members := self.core.members()) > 1:
             del names["core.kind"]
-            names |= {f"core.kind[{i}]": name for i, name in enumerate(self.core.names)}
-            own = (item for item in self.flat().items() if item[0].startswith("core.kwargs."))
-            names |= {key: x for key, x in own if key.rpartition(".")[2] in CORE_PARTS}
+            for i, member in enumerate(members):
+                names[f"core.kind[{i}]"] = member.kind
+                names |= {f"core.{key}[{i}]": member.kwargs.get(key) for key in CORE_PARTS}
         names |= {f"loggers[{i}]": name for i, name in enumerate(self.loggers)}
         return {key: name for key, name in names.items() if isinstance(name, str) and ":" in name}
 
@@ -221,11 +221,12 @@ class Config(Section):
         if self.network is None:
             read_elsewhere = ("core.embed_dim", "core.dtype")
             offered = [key for key in CORE_KEYS if key not in read_elsewhere]
-            for name in self.core.names:
-                offered = unread("core.kind", name, offered)
-            keys += offered
-            if "core.gate" not in keys and unread("core.gate", self.core.gate, ["gate.bias"]):
-                keys.append("core.gate_bias")
+            by_core = []
+            for core in self.core.members():
+                by_core.append(own := unread("core.kind", core.kind, offered))
+                if "core.gate" not in own and unread("core.gate", core.gate, ["gate.bias"]):
+                    own.append("core.gate_bias")
+            keys += [key for key in offered if all(key in own for own in by_core)]
         return keys
 
     def effective(self) -> Self:

@@ -49,7 +49,7 @@ class Attention(nn.Module):
         if self.qk_norm:
             self.q_norm, self.k_norm = nn.RMSNorm(), nn.RMSNorm()
         if self.is_initializing():
-            parts.check_weighing(self.make_weighing, self.num_heads)
+            parts.check_weighing(self.make_weighing, self.num_heads, self.memory_length)
             parts.check_turns_by_lag(self.position, self.num_heads, self.head_dim)
 
     def __call__(self, e: Array, mem: Array, reach: Array) -> tuple[Array, Array | None]:

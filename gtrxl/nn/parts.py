@@ -146,35 +146,34 @@ def check_turns_by_lag(position: Position, num_heads: int, head_dim: int) -> Non
         )
 
 
-def check_weighing(make: Make, num_heads: int) -> None:
-    """Refuse a weighing under which, with random parameters, a masked slot or the order counts."""
+def check_weighing(make: Make, num_heads: int, memory_length: int) -> None:
+    """Refuse a weighing in which, with random parameters, more counts than the query's own keys."""
     if make in (Softmax, Sink):
         return
-    random, weighing = np.random.default_rng(0), make().clone(parent=None)
-    scores = random.normal(size=(2, num_heads, 3, 24)).astype(np.float32)
-    mask = np.broadcast_to(np.arange(24) <= np.array([[0], [5], [15]]), (2, 1, 3, 24))
+    random, weighing, width = (
+        np.random.default_rng(0),
+        make().clone(parent=None),
+        memory_length + 24,
+    )
     with jax.ensure_compile_time_eval(), jax.default_matmul_precision("highest"):
-        variables = weighing.init(jax.random.key(0), jnp.asarray(scores), jnp.asarray(mask))
-        variables = jax.tree.map(
-            lambda x: x + np.float32(0.1) * random.random(x.shape, "f"), variables
-        )
-
-        def weigh(scores: np.ndarray, mask: np.ndarray) -> np.ndarray:
-            weights = weighing.apply(variables, jnp.asarray(scores), jnp.asarray(mask))
-            check_result("attention", weighing, "the weights", weights, scores.shape)
-            return np.asarray(weights, np.float32)
-
-        weights = weigh(scores, mask)
-        # The same keys in another order, with fewer masked slots, which hold other scores.
-        order = random.permutation(18)
-        again = weigh(np.where(mask, scores, 20)[..., order], mask[..., order])
+        scores = jnp.asarray(random.normal(size=(2, num_heads, 3, width)), jnp.float32)
+        mask = jnp.asarray(np.tile(np.arange(width)[None] <= [[0], [5], [15]], (2, 1, 1, 1)))
+        variables = weighing.init(jax.random.key(0), scores, mask)
+        variables = jax.tree.map(lambda x: x + 0.1 * random.random(x.shape, np.float32), variables)
+        weights = weighing.apply(variables, scores, mask)
+        check_result("attention", weighing, "the weights", weights, scores.shape)
+        # One query alone. Its keys are in another order, and fewer and other ones are masked.
+        one = slice(1, 2), slice(None), slice(1, 2), random.permutation(width - 6)
+        alone = weighing.apply(variables, jnp.where(mask, scores, 20)[one], mask[one])
+    weights, alone = np.asarray(weights, np.float32), np.asarray(alone, np.float32)
     if not np.isfinite(weights).all():
         fault = "gives weights that are not finite"
     elif np.where(mask, 0, weights).any():
         fault = "gives weight to a masked slot, so a step could see the future or another episode"
-    elif not np.allclose(again, weights[..., order], rtol=1e-2, atol=1e-3):
+    elif not np.allclose(alone, weights[one], rtol=1e-2, atol=1e-3):
         fault = (
-            "depends on the order of the keys or on masked slots: acting and learning would differ"
+            "depends on the order of the keys, on masked slots or on other queries, so acting and "
+            "learning would disagree"
         )
     else:
         return

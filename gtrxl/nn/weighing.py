@@ -2,7 +2,7 @@
 
 A weighing is any Flax module `(scores, mask) -> weights`, all [B, H, Q, W], though the mask may
 broadcast. Each layer has its own. The mask is true where a query may see a key, and every query
-sees at least itself. The order of the keys, and how many masked ones there are, must not matter.
+sees at least itself. The order of the keys, the masked ones and other queries must not matter.
 """
 
 import flax.linen as nn

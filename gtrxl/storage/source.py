@@ -47,14 +47,14 @@ def with_source(config: Config, own_network: bool = False) -> Config:
     if own_network:
         del theirs["network"]
     given = {key: value for key, value in ours.items() if key in config.given}
-    for place, name in source.imports().items():
-        key = place.partition("[")[0]  # a stack has several
-        if key in theirs and key not in given:  # a folder may come from someone else
+    merged = config.updated(merge(theirs, given))
+    for key, name in merged.imports().items():
+        if name not in config.imports().values():  # a folder may come from someone else
             raise UsageError(
                 f"the {key} of init_from, {config.init_from}, is {name}, and importing that would "
                 f"run its code. Set {key}, to that if you trust the folder"
             )
-    return config.updated(merge(theirs, given))
+    return merged
 
 
 def _shaping(config: Config) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from gtrxl.study.files import Sections, Source, is_study
 from gtrxl.study.identity import BOOKKEEPING
 from gtrxl.study.results import Results
 from gtrxl.study.runner import sweep
+from gtrxl.study.schema import Settings
 from gtrxl.study.spec import Planner, Study, Trial
 from gtrxl.study.tables import Record, Table, to_csv
 
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 STUDY = Path(__file__).with_name("skills.toml")
 SKILLS = ("lag", "cue", "association", "count", "overwrite", "tracking")
 SIZES = ("small", "middle", "large")
+FILES = ("skills.csv", "skills.md", "skills.png")
 SCORE = Measure(metric="info/score")
 
 
@@ -37,7 +39,7 @@ class Card:
     """What each variant can remember. A score of 0 is the best without memory, and 1 the best."""
 
     rows: list[Record]
-    """skills.csv: variant, skill, size, seed and score, which is NaN if the run failed."""
+    """skills.csv: variant, skill, size, seed and score, which is NaN if no episode gave one."""
     results: Results
     """Of the sweep."""
 
@@ -66,7 +68,7 @@ class Card:
 
 
 def skills(
-    study: Config | Mapping[str, Any] | PathLike,
+    study: Mapping[str, Any] | PathLike,
     out: PathLike,
     *,
     skills: Sequence[str] | None = None,
@@ -86,17 +88,22 @@ def skills(
         settings: laid over the study's base.
     """
     folder = Path(out).expanduser().absolute()
-    if isinstance(study, Config):  # only what was set, so that the study's own settings hold
-        study = study.changed() | {k: x for k, x in study.flat().items() if k in study.given}
+    if isinstance(study, Config):
+        raise UsageError("skills takes a dict of what to change, since a Config sets everything")
+    for name in FILES:
+        if (folder / name).exists() and not (folder / store.MANIFEST).exists():
+            raise UsageError(f"{folder} has a {name} that no sweep wrote: choose another folder")
     source = Source.of(study, store.read_defaults(folder))
-    planned = _plan(source, _tasks(skills, sizes), seeds, flatten(settings))
+    planned, unnamed = _plan(source, _tasks(skills, sizes), seeds, flatten(settings))
     results = sweep(planned, folder, **options)
     trials = zip(planned.trials, results.rows, strict=True)
-    card = Card([_row(trial, row, results) for trial, row in trials], results)
-    write_file(folder / "skills.csv", to_csv(card.rows))
-    write_file(folder / "skills.md", card._table().markdown())
+    card = Card(
+        [_row(_label(trial, unnamed), trial, row, results) for trial, row in trials], results
+    )
     card.plot().savefig(picture := io.BytesIO(), format="png", dpi=130)
-    write_file(folder / "skills.png", picture.getvalue())
+    contents = to_csv(card.rows), card._table().markdown(), picture.getvalue()
+    for name, content in zip(FILES, contents, strict=True):
+        write_file(folder / name, content)
     return card
 
 
@@ -116,9 +123,10 @@ def _tasks(skills: Sequence[str] | None, sizes: Sequence[str] | None) -> dict[st
 
 
 def _plan(
-    source: Source, tasks: dict[str, Any], seeds: Sequence[int] | None, settings: dict[str, Any]
-) -> Study:
-    if not is_study(source.table):
+    source: Source, tasks: dict[str, Any], seeds: Sequence[int] | None, settings: Settings
+) -> tuple[Study, Settings | None]:
+    """With what was set, if there is no variant to go by."""
+    if not is_study(source.table) and list(source.table) != ["include"]:
         source = replace(source, table={"base": source.table})
     theirs = Sections.read(source)
     if theirs.tasks:
@@ -130,8 +138,6 @@ def _plan(
     if seeds is not None or "seed" in base:
         seed = base.pop("seed", None)
         table["seeds"] = [seed] if seeds is None else seeds
-    if not theirs.variants:  # its name says what was set
-        table["variants"] = {_name(Config.from_dict(base), base): {}}
     beneath = {"base": read_file(STUDY)["base"], "tasks": tasks}
     study = Planner(replace(source, table=table, beneath=beneath)).study()
     for trial in study.trials:
@@ -140,19 +146,21 @@ def _plan(
             raise UsageError(
                 f"{trial.description} changes the task, so its score would be another's"
             )
-    return study
+    return study, None if theirs.variants else base
 
 
-def _name(config: Config, settings: Iterable[str]) -> str:
-    values = config.flat()
-    keys = [key for key in settings if key in values and key not in ("core.kind", *BOOKKEEPING)]
-    name = ", ".join([config.core.kind, *(f"{key}={values[key]}" for key in keys)])
-    return name if len(name) <= 80 else f"{name[:77]}..."
+def _label(trial: Trial, unnamed: Settings | None) -> str:
+    """Its variant and its values of the grid. With no variants, its core and all that was set."""
+    name, settings = trial.variant, trial.settings
+    if unnamed is not None:
+        left_out = ("core.kind", *BOOKKEEPING, *trial.config.ignored())
+        name = trial.config.core.kind
+        settings = {key: x for key, x in (unnamed | settings).items() if key not in left_out}
+    return ", ".join([name, *(f"{key}={x}" for key, x in settings.items())])
 
 
-def _row(trial: Trial, row: Record, results: Results) -> Record:
+def _row(variant: str, trial: Trial, row: Record, results: Results) -> Record:
     skill, size = str(trial.task).split()
-    variant = ", ".join([trial.variant, *(f"{key}={x}" for key, x in trial.settings.items())])
     score = SCORE(results._metrics(row["run"])) if row["status"] == "done" else math.nan
     return {
         "variant": variant,
@@ -164,4 +172,4 @@ def _row(trial: Trial, row: Record, results: Results) -> Record:
 
 
 def _listed(scores: Iterable[float]) -> str:
-    return ", ".join("failed" if math.isnan(score) else f"{score:z.2f}" for score in scores)
+    return ", ".join("n/a" if math.isnan(score) else f"{score:z.2f}" for score in scores)

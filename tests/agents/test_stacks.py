@@ -19,7 +19,11 @@ def members(settings):
 
 
 def test_each_core_takes_the_keys_that_it_has_and_can_be_given_its_own():
-    own = {"num_layers": 2, "gtrxl": {"num_heads": 1, "gate": "input"}, "3": {"num_heads": 4}}
+    own = {
+        "num_layers": 2,
+        "gtrxl": {"num-heads": 1.0, "gate": "Input", "qk_norm": "no"},
+        "3": {"num_heads": 4},
+    }
     own["3"]["attention"] = "gtrxl.nn.weighing:Sink"
     settings = {
         "kind": " Conv + lstm+gtrxl+gtrxl",
@@ -31,7 +35,12 @@ def test_each_core_takes_the_keys_that_it_has_and_can_be_given_its_own():
     assert (conv.kernel_size, conv.num_layers, lstm.forget_bias, lstm.embed_dim) == (2, 2, 5, 8)
     assert [(core.num_heads, core.gate) for core in (lower, upper)] == [(1, "input"), (4, "input")]
     assert (lower.attention, upper.attention, upper.memory_length) == ("softmax", Sink, 3)
-    assert "core.kwargs.3.attention" in tiny({"core": settings}).imports()
+    assert "core.attention[3]" in tiny({"core": settings}).imports()
+    assert lower.qk_norm is False
+    gated = {"kind": "conv+gtrxl", "gate": "residual", "gate_bias": 5, "kwargs.gtrxl.gate": "gru"}
+    assert members({"core": gated})[1].gate_bias == 5
+    odd = {"kind": "gtrxl+gru", "kwargs": {"gtrxl": {"gate": "own:Gate", "a b": 1}}}
+    assert list(tiny({"core": odd}).imports().values()) == ["own:Gate"]
     assert "core.gate" in tiny({"core.kind": "conv+delta"}).ignored()
     assert "core.num_heads" not in tiny({"core.kind": "conv+delta"}).ignored()
 
@@ -58,9 +67,10 @@ def test_a_key_that_is_unset_leaves_a_core_its_own_default(recwarn):
         ({"kind": "delta+math:pi"}, "math:pi, which is not a subclass of gtrxl.nn.Core"),
         (
             {"kind": "delta+gru", "kwargs.lstm.num_layers": 1},
-            "kwargs.lstm is no .* delta or 0, gru or 1",
+            "cannot make Delta .* argument 'lstm'",
         ),
         ({"kind": "delta+gru", "kwargs.gru.num_heads": 1}, "cannot make GRU .*num_heads"),
+        ({"kind": "delta+gru", "kwargs.gru.dtype": "bf16"}, "gru in core.kind: dtype is 'bf16'"),
         ({"kind": "delta+gru", "num_heads": 3}, "cannot make Delta: num_heads .3. must divide"),
     ],
 )
@@ -91,11 +101,12 @@ def test_a_stack_with_ones_own_core_is_traced_probed_resumed_and_started_from(tm
     shorter = run.agent.with_memory_length(1)
     assert build_core(shorter.config) == shorter.network.core
     assert [getattr(core, "memory_length", 9) for core in shorter.network.core.cores] == [1, 9, 1]
+    assert run.agent.with_memory_length(3).network == run.agent.network
     assert gtrxl.probe_memory(run.agent, Ragged(), [0], 1).returns.shape == (1, 1)
 
     with pytest.raises(UsageError, match=rf"core.kind\[1\] is {OWN}.*allow_import"):
         gtrxl.load(tmp_path).agent  # noqa: B018
-    with pytest.raises(UsageError, match=f"core.kind of init_from.* is {OWN}"):
+    with pytest.raises(UsageError, match=rf"core.kind\[1\] of init_from.* is {OWN}"):
         gtrxl.Trainer({"init_from": tmp_path}, env=Ragged())
     more = stack | {"init_from": tmp_path, "total_timesteps": 48, "ppo.learning_rate": 0}
     assert_same(train(more, env=Ragged()).agent.variables["params"], run.agent.variables["params"])

@@ -59,11 +59,33 @@ def test_a_study_is_laid_over_the_shipped_one(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("study", "labels"),
+    [
+        ({}, ["gtrxl"]),
+        ({"preset": "cue"}, ["gtrxl, preset=cue"]),
+        ({"core": {"num_heads": 6, "remat": True}}, ["gtrxl, core.num_heads=6, core.remat=True"]),
+        ({"core": {"kind": "gru", "attention": "sink"}}, ["gru"]),
+        ({"grid": {"core.kind": ["gru", "delta"]}}, ["gru", "delta"]),
+    ],
+)
+def test_without_variants_a_row_says_what_was_set(tmp_path, study, labels):
+    options = {"skills": "lag", "sizes": "small", "executor": Pretend(), "progress": False}
+    assert [row["variant"] for row in gtrxl.skills(study, tmp_path, **options).rows] == labels
+
+
+def test_a_file_of_the_users_is_not_overwritten(tmp_path):
+    (tmp_path / "skills.md").write_text("my notes")
+    with pytest.raises(UsageError, match=r"has a skills\.md that no sweep wrote"):
+        gtrxl.skills({}, tmp_path)
+
+
+@pytest.mark.parametrize(
     ("study", "options", "message"),
     [
         ({}, {"skills": ["recall"]}, r"skills is \['recall'\]: expected some of lag, cue"),
         ({}, {"sizes": []}, "expected some of small, middle, large"),
         ({"core.kind": "delta+gtxl"}, {}, "'gtxl' is unknown"),
+        (gtrxl.Config(), {}, "takes a dict of what to change"),
         ({"tasks": {"own": {}}}, {}, "can have none of its own"),
         ({"env.kwargs.n": 2}, {}, "env.kwargs.n .* the skills are the tasks"),
         ({"variants": {"a": {"env.id": "CartPole-v1"}}}, {}, "variant a .* changes the task"),
@@ -81,4 +103,4 @@ def test_the_picture_has_each_mean_and_hides_no_failure():
     figure = viz.plot_skills(
         pd.DataFrame(rows, columns=["variant", "skill", "size", "seed", "score"])
     )
-    assert [text.get_text() for text in figure.axes[0].texts] == ["0.75", "failed"]
+    assert [text.get_text() for text in figure.axes[0].texts] == ["0.75", "n/a"]
