@@ -1,5 +1,7 @@
 """`gtrxl skills`."""
 
+from typing import Any
+
 from gtrxl.cli import flags
 from gtrxl.cli.runs import command_parser
 from gtrxl.cli.studies import AGAIN, add_sweep_flags, sweep_options
@@ -31,7 +33,7 @@ def skills_command(argv: list[str]) -> int:
         flatten(settings) | ({"preset": args.preset} if args.preset else {}),
     )
     chosen = {"skills": args.skills, "sizes": args.sizes, "seeds": args.seeds}
-    options = sweep_options(args) | chosen | {"progress": not args.quiet}
+    options: dict[str, Any] = sweep_options(args) | chosen | {"progress": not args.quiet}
     made = card.skills(args.study or {}, args.out, settings=settings, **options)
     for row in made.results.failed:
         print(f"failed: {row['run']}: {row['error']}")

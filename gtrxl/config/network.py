@@ -137,7 +137,7 @@ class CoreConfig(Section):
             own = {key.replace("-", "_"): x for key, x in given.items()}
             settings = {key: x for key, x in own.items() if f"core.{key}" in CORE_KEYS}
             try:
-                member = CoreConfig(**vars(self) | settings | {"kind": name, "kwargs": {}})
+                member = self.model_validate(vars(self) | settings | {"kind": name, "kwargs": {}})
             except ValidationError as error:
                 raise ValueError(f"{label} in core.kind: {explain(error)[0]}") from None
             own |= member.model_dump(include=set(settings))

@@ -58,6 +58,8 @@ class Matrix(NamedTuple):
 
         first = -self.s.shape[-1] if valid is None else 0  # earlier ones would be overwritten
         steps = jax.tree.map(lambda x: x[:, first:].swapaxes(0, 1), (writes, episode_start, valid))
+        if writes.place.shape[1] == 1:  # so that an export has no loop
+            return step(self, jax.tree.map(lambda x: x[0], steps))[0]
         return jax.lax.scan(step, self, steps)[0]
 
 

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 STUDY = Path(__file__).with_name("skills.toml")
 SKILLS = ("lag", "cue", "association", "count", "overwrite", "tracking")
 SIZES = ("small", "middle", "large")
-FILES = ("skills.csv", "skills.md", "skills.png")
+TABLE, SUMMARY, PICTURE = "skills.csv", "skills.md", "skills.png"
 SCORE = Measure(metric="info/score")
 
 
@@ -90,7 +90,7 @@ def skills(
     folder = Path(out).expanduser().absolute()
     if isinstance(study, Config):
         raise UsageError("skills takes a dict of what to change, since a Config sets everything")
-    for name in FILES:
+    for name in (TABLE, SUMMARY, PICTURE):
         if (folder / name).exists() and not (folder / store.MANIFEST).exists():
             raise UsageError(f"{folder} has a {name} that no sweep wrote: choose another folder")
     source = Source.of(study, store.read_defaults(folder))
@@ -101,9 +101,9 @@ def skills(
         [_row(_label(trial, unnamed), trial, row, results) for trial, row in trials], results
     )
     card.plot().savefig(picture := io.BytesIO(), format="png", dpi=130)
-    contents = to_csv(card.rows), card._table().markdown(), picture.getvalue()
-    for name, content in zip(FILES, contents, strict=True):
-        write_file(folder / name, content)
+    write_file(folder / TABLE, to_csv(card.rows))
+    write_file(folder / SUMMARY, card._table().markdown())
+    write_file(folder / PICTURE, picture.getvalue())
     return card
 
 
