@@ -15,7 +15,7 @@ demo: $(VENV)/.core
 test: $(VENV)/.dev
 	$(PYTEST) --ignore tests/extras
 
-# What needs an optional package.
+# What needs an optional package, the notebooks and the manual's examples.
 test-extras: $(VENV)/.dev-extras
 	$(INSTALL) $(BIN)/python --no-deps 'popgym-arcade>=0.0.7'
 	$(PYTEST) tests/extras

@@ -15,6 +15,7 @@ QUICK += ["--xla_cpu_parallel_codegen_split_count=1", "--xla_cpu_use_fusion_emit
 )
 os.environ.setdefault("XLA_FLAGS", " ".join(QUICK))
 jax.config.update("jax_traceback_in_locations_limit", 0)
+os.environ.setdefault("FLAX_PROFILE", "false")  # naming each call for a profiler slows tracing
 gc.set_threshold(100_000, 50, 100)  # tracing makes many objects, and few that are garbage
 
 settings.register_profile(

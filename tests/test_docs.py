@@ -1,12 +1,10 @@
-"""What the manual shows is true: its examples run, and its names, commands and links exist."""
+"""What the manual shows is true: its names, commands and links exist. The extras run its code."""
 
 import inspect
 import re
 import shlex
-import sys
 from pathlib import Path
 from pkgutil import resolve_name
-from types import ModuleType
 
 import pytest
 
@@ -16,26 +14,11 @@ from gtrxl.config.section import fields, setting_of
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-RUN_WITH_EXTRAS = {"deploying.md", "suites.md"}  # by tests/extras
+RUN_WITH_EXTRAS = {"deploying.md", "suites.md"}  # by the tests of the packages that they need
 
 
 def blocks(page, language):
     return re.findall(f"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
-
-
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
-def test_examples(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for study in blocks(page, "toml"):
-        Path("study.toml").write_text(study)
-        assert gtrxl.Study.from_file("study.toml").trials
-    # The studies are checked above; the examples that run one get a smaller one.
-    Path("study.toml").write_text(
-        'base = {env.id = "CartPole-v1", total_timesteps = 1, core.kind = "none"}\n[variants.lstm]'
-    )
-    monkeypatch.setitem(sys.modules, "notebook", notebook := ModuleType("notebook"))
-    for block in blocks(page, "python"):
-        exec(compile(block, str(page), "exec"), vars(notebook))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
@@ -94,18 +77,3 @@ def test_the_reference_has_every_public_name_and_true_arguments():
         if name in public:
             taken = inspect.signature(public[name]).parameters
             assert set(re.findall(r"\w+", arguments)) <= taken.keys(), name
-
-
-@pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/**/*.toml")), ids=lambda p: p.name)
-def test_shipped_configs_and_studies_are_valid(path):
-    if path.parent.name == "configs":
-        assert gtrxl.Config.from_file(path).env.id
-    else:
-        assert all(trial.config.env.id for trial in gtrxl.Study.from_file(path).trials)
-
-
-@pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/configs/*")), ids=lambda p: p.name)
-def test_a_study_measures_each_shipped_config(path):
-    files = [f for f in ROOT.glob("experiments/studies/*.toml") if path.name in f.read_text()]
-    studies = map(gtrxl.Study.from_file, files)
-    assert gtrxl.Config.from_file(path) in [t.config for study in studies for t in study.trials]

@@ -13,8 +13,8 @@ def skills_command(argv: list[str]) -> int:
     parser = command_parser(
         "skills",
         f"Score architectures on six skills of memory, each at three sizes.\n{AGAIN}",
-        epilog="It also takes the settings of `gtrxl train`, such as --core.kind delta+gtrxl.\n"
-        "Beside a study, they hold for each variant that does not set them itself.",
+        epilog="The settings are those of `gtrxl train`, laid over the preset `skills`. Beside a\n"
+        f"study, they hold for each variant that does not set them itself.\n\n{flags.describe()}",
     )
     add = parser.add_argument
     add("study", nargs="?", metavar="STUDY", help="a file with the variants to compare")

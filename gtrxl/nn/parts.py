@@ -155,17 +155,22 @@ def check_weighing(make: Make, num_heads: int, memory_length: int) -> None:
         make().clone(parent=None),
         memory_length + 24,
     )
-    with jax.ensure_compile_time_eval(), jax.default_matmul_precision("highest"):
-        scores = jnp.asarray(random.normal(size=(2, num_heads, 3, width)), jnp.float32)
-        mask = jnp.asarray(np.tile(np.arange(width)[None] <= [[0], [5], [15]], (2, 1, 1, 1)))
-        variables = weighing.init(jax.random.key(0), scores, mask)
-        variables = jax.tree.map(lambda x: x + 0.1 * random.random(x.shape, np.float32), variables)
-        weights = weighing.apply(variables, scores, mask)
+    scores = random.normal(size=(2, num_heads, 3, width)).astype(np.float32)
+    mask = np.tile(np.arange(width) <= np.array([[0], [5], [15]]), (2, 1, 1, 1))
+
+    def weigh(scores: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        noise = np.random.default_rng(0).random
+        with jax.core.eval_context(), jax.default_matmul_precision("highest"):
+            arguments = jnp.asarray(scores), jnp.asarray(mask)
+            variables = weighing.init(jax.random.key(0), *arguments)
+            variables = jax.tree.map(lambda x: x + 0.1 * noise(x.shape, np.float32), variables)
+            weights = weighing.apply(variables, *arguments)
         check_result("attention", weighing, "the weights", weights, scores.shape)
-        # One query alone. Its keys are in another order, and fewer and other ones are masked.
-        one = slice(1, 2), slice(None), slice(1, 2), random.permutation(width - 6)
-        alone = weighing.apply(variables, jnp.where(mask, scores, 20)[one], mask[one])
-    weights, alone = np.asarray(weights, np.float32), np.asarray(alone, np.float32)
+        return np.asarray(weights, np.float32)
+
+    # One query alone. Its keys are in another order, and fewer and other ones are masked.
+    one = slice(1, 2), slice(None), slice(1, 2), random.permutation(width - 6)
+    weights, alone = weigh(scores, mask), weigh(np.where(mask, scores, 20)[one], mask[one])
     if not np.isfinite(weights).all():
         fault = "gives weights that are not finite"
     elif np.where(mask, 0, weights).any():

@@ -84,7 +84,7 @@ def test_a_trace_shows_where_attention_goes(recall):
     assert_close(by_lag[3], trace.attention[3:, 0, 2, 3].mean())
     bars = viz.plot_gates(trace).axes[0].patches
     assert_close([bar.get_height() for bar in bars], list(trace.gates.mean((0, 1, 3))))
-    with pytest.raises(UsageError, match="not a GTrXL"):
+    with pytest.raises(UsageError, match="holds no GTrXL"):
         viz.plot_gates(dataclasses.replace(trace, gates=None))
 
 
@@ -190,7 +190,7 @@ def test_agents_are_independent_snapshots_that_describe_themselves(saved, recall
         run.agent.variables = {}
     assert "encoder/mlp/dense_0" in run.agent.summary()
     assert "kernel[7, 8]" in run.agent.summary()
-    assert f"{run.agent.num_params:,} trainable and 7 non-trainable" in run._repr_markdown_()
+    assert f"{run.agent.num_params:,} trainable and 10 non-trainable" in run._repr_markdown_()
     assert "`env.kwargs.delay` | `3`" in recall._repr_markdown_()
 
 

@@ -11,6 +11,7 @@ from gtrxl.nn import CNN, PolicyHead, Position, kernels
 from gtrxl.nn.attention import Attention
 from gtrxl.nn.kernels import attention as fast_attention
 from gtrxl.nn.kernels import layers
+from gtrxl.nn.weighing import Softmax
 from tests.helpers import assert_close, randomized
 from tests.nn.running import draw, step_by_step
 
@@ -107,7 +108,7 @@ def test_the_relative_shift_gives_way_to_other_lags():
     rng, j = np.random.default_rng(0), np.arange(6)
     q, r = (rng.normal(size=shape).astype("f") for shape in [(1, 3, 2, 2), (2, 2, 4)])
     halved = (j[3:, None] - j).clip(0, 3) // 2
-    module = fast_attention.FastAttention(4, 2, 2, 2, 3, Position, 1.0, jnp.float32)
+    module = fast_attention.FastAttention(4, 2, 2, 2, 3, Position, Softmax, False, 1.0, jnp.float32)
     got, _ = module.init_with_output(jax.random.key(0), q, r, halved, method="dot_at_lags")
     assert_close(got, np.einsum("bqhk,hkqw->bhqw", q, r[..., halved]))
 

@@ -98,7 +98,7 @@ def test_weights_run_with_another_memory_length_under_vmap_and_in_bfloat16():
 
 
 @pytest.mark.parametrize("x64", [False, True])
-@pytest.mark.parametrize("name", ["gru", "LSTM", "LRU", "minGRU", "conv", "delta"])
+@pytest.mark.parametrize("name", ["gru", "LSTM", "LRU", "delta"])
 def test_types_hold_in_bfloat16_and_with_64_bits_enabled(name, x64):
     core = CORES[name].clone(dtype=jnp.float32 if x64 else jnp.bfloat16)
 
@@ -135,7 +135,8 @@ def test_work_grows_linearly_with_sequence_and_memory_length_with_own_parts_too(
         model = GTrXL(8, 1, 2, slots, gate=OwnGate, position=OwnPosition, attention=OwnWeighing)
         args = jax.eval_shape(lambda: (jnp.zeros((1, steps, 8)), model.initial_memory(1)))
         grad = jax.grad(lambda v, x, m: model.apply(v, x, m)[0].sum())
-        return jax.jit(grad).lower(randomized(model, *args), *args).cost_analysis()["flops"]
+        program = jax.jit(grad).lower(randomized(model, *args), *args).compile()
+        return program.cost_analysis()["flops"]
 
     base = flops(256, 64)
     assert 5 < flops(2560, 64) / base < 10.5

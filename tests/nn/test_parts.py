@@ -11,7 +11,7 @@ import pytest
 from gtrxl import GTrXL
 from gtrxl.nn import Gate, Position
 from gtrxl.testing import check_core
-from tests.helpers import assert_close, randomized
+from tests.helpers import Ragged, assert_close, randomized, untrained
 from tests.nn.running import draw
 
 SMALL = (4, 1, 2, 3)
@@ -59,6 +59,11 @@ class Sigmoid(nn.Module):
 
 def test_own_parts_keep_the_laws():
     check_core(GTrXL(*SMALL, gate=ReZero, position=Learned, attention=Sigmoid, remat=True))
+
+
+def test_a_config_names_a_weighing():
+    agent = untrained({"core.attention": Sigmoid}, Ragged())
+    assert "core/layers_0/attention/weighing " in agent.summary()
 
 
 def test_each_layer_has_its_own_parts_and_they_learn():
