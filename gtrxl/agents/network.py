@@ -13,6 +13,7 @@ from gtrxl.agents.inputs import Encoder, Inputs, Normalizer
 from gtrxl.data import View
 from gtrxl.masks import PyTree
 from gtrxl.nn import Categorical, Core, Joint
+from gtrxl.nn.stack import Composite
 
 
 @struct.dataclass
@@ -38,7 +39,7 @@ class Output:
         return replace(self, policy=self.policy.replace(discrete=choices))
 
 
-class Network(Core):
+class Network(Composite):
     """A core whose input is its views, and whose output is a policy, a value and their features.
 
     Attributes:
@@ -73,25 +74,6 @@ class Network(Core):
         critic = None if shared else self.critic_core or self.core
         return tuple(core for core in (self.core, critic, self.pointer) if core is not None)
 
-    @property
-    def span(self) -> int:
-        return max(core.span for core in self.cores)
-
-    @nn.nowrap
-    def initial_memory(self, batch_size: int) -> PyTree:
-        return tuple(core.initial_memory(batch_size) for core in self.cores)
-
-    @nn.nowrap
-    def remember(
-        self,
-        memory: PyTree,
-        records: PyTree,
-        episode_start: Array | None = None,
-        valid: Array | None = None,
-    ) -> PyTree:
-        towers = zip(self.cores, memory, records, strict=True)
-        return tuple(core.remember(m, r, episode_start, valid) for core, m, r in towers)
-
     def __call__(
         self,
         x: Inputs,
@@ -108,9 +90,6 @@ class Network(Core):
             return out, after
         choices, last = self.pointer(out.for_pointer(x), memory[-1], episode_start, valid)
         return out.with_choices(choices), (*after, last)
-
-    def prefill(self, memory: PyTree) -> PyTree:
-        return tuple(core.prefill(m) for core, m in zip(self.cores, memory, strict=True))
 
     def step(
         self, x: Inputs, cache: PyTree, episode_start: Array | None = None

@@ -96,12 +96,8 @@ class Pointer(Core):
         taken = blank_out(last.real, taken).reshape(*y.shape[:-1], -1)
         q, weights = jnp.split(self.query(y), [self.key_dim], axis=-1)
         one = jnp.ones_like(y[..., :1])  # the last entry of each key, so that their sum counts them
-        return (
-            jnp.concatenate([q, 0 * one], -1),
-            weights,
-            taken,
-            jnp.concatenate([self.key(y), one], -1),
-        )
+        q, k = jnp.concatenate([q, 0 * one], -1), jnp.concatenate([self.key(y), one], -1)
+        return q, weights, taken, k
 
 
 def _last_unit(like: Array) -> Array:

@@ -9,26 +9,8 @@ from gtrxl.masks import PyTree
 from gtrxl.nn.core import Core
 
 
-class Stack(Core):
-    """Any `cores`, from the input upwards: each reads the output of the one before.
-
-    Its memory, cache and record are tuples of theirs, and its parameters lie under `cores_N`.
-    """
-
-    cores: Sequence[Core]
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.cores, list | tuple) or not self.cores:
-            raise ValueError(f"Stack takes a list of one core or more, and got {self.cores!r:.80}")
-        for core in self.cores:
-            if not isinstance(core, Core):
-                raise ValueError(f"Stack takes instances of gtrxl.nn.Core, and got {core!r:.80}")
-        self.cores = tuple(self.cores)
-        super().__post_init__()
-
-    @property
-    def embed_dim(self) -> int | None:
-        return next(filter(None, (getattr(core, "embed_dim", None) for core in self.cores)), None)
+class Composite(Core):
+    """A core that holds other `cores`. Its memory, cache and record are tuples of theirs."""
 
     @property
     def span(self) -> int:
@@ -49,6 +31,31 @@ class Stack(Core):
         each = zip(self.cores, memory, records, strict=True)
         return tuple(core.remember(m, r, episode_start, valid) for core, m, r in each)
 
+    def prefill(self, memory: PyTree) -> PyTree:
+        return tuple(core.prefill(m) for core, m in zip(self.cores, memory, strict=True))
+
+
+class Stack(Composite):
+    """Any `cores`, from the input upwards: each reads the output of the one before.
+
+    Their parameters lie under `cores_N`.
+    """
+
+    cores: Sequence[Core]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.cores, list | tuple) or not self.cores:
+            raise ValueError(f"Stack takes a list of one core or more, and got {self.cores!r:.80}")
+        for core in self.cores:
+            if not isinstance(core, Core):
+                raise ValueError(f"Stack takes instances of gtrxl.nn.Core, and got {core!r:.80}")
+        self.cores = tuple(self.cores)
+        super().__post_init__()
+
+    @property
+    def embed_dim(self) -> int | None:
+        return next(filter(None, (getattr(core, "embed_dim", None) for core in self.cores)), None)
+
     def __call__(
         self,
         x: Array,
@@ -61,9 +68,6 @@ class Stack(Core):
             x, after = core(x, before, episode_start, valid)
             memories.append(after)
         return x, tuple(memories)
-
-    def prefill(self, memory: PyTree) -> PyTree:
-        return tuple(core.prefill(m) for core, m in zip(self.cores, memory, strict=True))
 
     def step(
         self, x: Array, cache: PyTree, episode_start: Array | None = None

@@ -96,10 +96,12 @@ def skills(
     source = Source.of(study, store.read_defaults(folder))
     planned, unnamed = _plan(source, _tasks(skills, sizes), seeds, flatten(settings))
     results = sweep(planned, folder, **options)
-    trials = zip(planned.trials, results.rows, strict=True)
-    card = Card(
-        [_row(_label(trial, unnamed), trial, row, results) for trial, row in trials], results
-    )
+    card = Card([], results)
+    for trial, row in zip(planned.trials, results.rows, strict=True):
+        skill, size = str(trial.task).split()
+        names = {"variant": _label(trial, unnamed), "skill": skill, "size": int(size)}
+        score = SCORE(results._metrics(row["run"])) if row["status"] == "done" else math.nan
+        card.rows.append(names | {"seed": trial.seed, "score": score})
     card.plot().savefig(picture := io.BytesIO(), format="png", dpi=130)
     write_file(folder / TABLE, to_csv(card.rows))
     write_file(folder / SUMMARY, card._table().markdown())
@@ -157,18 +159,6 @@ def _label(trial: Trial, unnamed: Settings | None) -> str:
         name = trial.config.core.kind
         settings = {key: x for key, x in (unnamed | settings).items() if key not in left_out}
     return ", ".join([name, *(f"{key}={x}" for key, x in settings.items())])
-
-
-def _row(variant: str, trial: Trial, row: Record, results: Results) -> Record:
-    skill, size = str(trial.task).split()
-    score = SCORE(results._metrics(row["run"])) if row["status"] == "done" else math.nan
-    return {
-        "variant": variant,
-        "skill": skill,
-        "size": int(size),
-        "seed": trial.seed,
-        "score": score,
-    }
 
 
 def _listed(scores: Iterable[float]) -> str:
