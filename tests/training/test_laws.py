@@ -30,6 +30,7 @@ READ = ("obs", "episode_start", "action", "reward", "next_obs")
 PADDED = {"rollout.layout": "padded"}
 VARIANTS = {
     "gtrxl": {},
+    "gtrxl, padded": PADDED,
     "trxl, memory beyond the rollout": {
         "core": {"gate": "residual", "norm_position": "post", "memory_length": 15, "num_layers": 2}
     },
