@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 import gtrxl
-from gtrxl.config.schema import EnvConfig
+from gtrxl.config.environment import EnvConfig
 from gtrxl.envs import JaxEnv, TimeStep
 from gtrxl.envs.factory import open_as
 

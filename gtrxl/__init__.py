@@ -15,12 +15,15 @@ from gtrxl.version import __version__  # noqa: F401
 if TYPE_CHECKING:  # the one list of public names: editors read it, and so does `_HOMES`
     from gtrxl.agents.agent import Agent  # noqa: F401
     from gtrxl.agents.build import build_network  # noqa: F401
-    from gtrxl.agents.evaluation import evaluate, probe_memory  # noqa: F401
+    from gtrxl.agents.evaluation import evaluate, evaluate_each, probe_memory  # noqa: F401
     from gtrxl.agents.export import export  # noqa: F401
     from gtrxl.agents.network import Network  # noqa: F401
+    from gtrxl.agents.probe import probe_state  # noqa: F401
+    from gtrxl.agents.recording import record  # noqa: F401
     from gtrxl.config.schema import Config  # noqa: F401
     from gtrxl.errors import DivergedError, Interrupted, UsageError  # noqa: F401
     from gtrxl.nn import GTrXL, Memory  # noqa: F401
+    from gtrxl.runs.imitation import imitate  # noqa: F401
     from gtrxl.runs.run import Run, load  # noqa: F401
     from gtrxl.runs.start import resume, train  # noqa: F401
     from gtrxl.study import Study, report, skills, sweep, tune  # noqa: F401

@@ -38,10 +38,16 @@ PARTS = {
         "set": "gtrxl.agents.sets:set_encoder",
     },
     "network": {},
-    "algorithm": {"ppo": "gtrxl.algorithms:PPO", "vmpo": "gtrxl.algorithms:VMPO"},
+    "algorithm": {
+        "ppo": "gtrxl.algorithms:PPO",
+        "vmpo": "gtrxl.algorithms:VMPO",
+        "pqn": "gtrxl.algorithms:PQN",
+        "imitation": "gtrxl.algorithms:Imitation",
+    },
     "aux.NAME.kind": {
         "reward": "gtrxl.algorithms:RewardLoss",
         "next_obs": "gtrxl.algorithms:NextObsLoss",
+        "rnd": "gtrxl.algorithms:RNDLoss",
     },
     "optimizer.kind": {
         "adam": "gtrxl.training.optimizers:adam",

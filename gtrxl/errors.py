@@ -1,5 +1,6 @@
 """The errors that a caller may want to tell apart."""
 
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, ClassVar
 
@@ -26,3 +27,9 @@ def require_packages(what: str, *packages: str) -> None:
     """Refuse `what` unless these optional packages are installed. None is imported."""
     if missing := [name for name in packages if not find_spec(name.replace("-", "_"))]:
         raise UsageError(f"{what} needs a package: pip install {' '.join(missing)}")
+
+
+def require_minari() -> Any:
+    if not all(map(find_spec, ("minari", "h5py"))):
+        raise UsageError("a Minari dataset needs a package: pip install 'minari[hdf5,create]'")
+    return import_module("minari")

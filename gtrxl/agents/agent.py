@@ -3,10 +3,10 @@
 import dataclasses
 import re
 import secrets
-import warnings
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,21 +17,22 @@ from flax.traverse_util import flatten_dict
 from jax import Array
 
 from gtrxl.agents import step as pure
+from gtrxl.agents import weights
 from gtrxl.agents.model import Carry, Model
-from gtrxl.agents.player import Player
-from gtrxl.agents.trace import Trace, record
-from gtrxl.config.files import overlay
-from gtrxl.config.names import label_of
+from gtrxl.agents.opening import open_player
+from gtrxl.agents.trace import Trace, trace
 from gtrxl.config.schema import Config
 from gtrxl.data import History
 from gtrxl.envs import Spec, spaces
-from gtrxl.envs.factory import EnvFactory, EnvLike, open_as
+from gtrxl.envs.factory import EnvLike
 from gtrxl.envs.spec import raise_faults
 from gtrxl.envs.vector import Observation
 from gtrxl.errors import UsageError
 from gtrxl.masks import PyTree
 from gtrxl.nn import Core
 from gtrxl.nn.stack import members, with_members
+from gtrxl.storage.checkpoint import Checkpoint
+from gtrxl.storage.files import PathLike
 
 
 @struct.dataclass
@@ -163,7 +164,18 @@ class Agent:
     ) -> Trace:
         """Record one episode, or its first `max_steps`, from the inside."""
         with closing(open_player(self, env, env_kwargs, 1)) as player:
-            return record(player, self._model, self.variables, seed, deterministic, max_steps)
+            return trace(player, self, seed, deterministic, max_steps)
+
+    def with_variables(self, variables: PyTree) -> "Agent":
+        """An agent with a copy of other `variables`, such as an average of several agents'."""
+        return dataclasses.replace(self, variables=weights.checked(variables, self._model.shapes))
+
+    def save(self, folder: PathLike) -> Path:
+        """Write it to a new folder, which `load`, `evaluate`, `export` and `init_from` take."""
+        return weights.write(self.config, self._checkpoint(), Path(folder).expanduser())
+
+    def _checkpoint(self) -> Checkpoint:
+        return weights.as_checkpoint(self.variables, self.spec, self._own_parts)
 
     def with_memory_length(self, memory_length: int) -> "Agent":
         """The same weights with another window. In a stack, a shorter window does not grow."""
@@ -184,7 +196,7 @@ class Agent:
         config = self.config.updated({key: length(int(settings[key])) for key in keys})
         cores = {name: getattr(self.network, name, None) for name in ("core", "critic_core")}
         cores = {name: with_members(core, resized) for name, core in cores.items() if core}
-        model = Model(dataclasses.replace(self.network, **cores), self.spec)
+        model = dataclasses.replace(self._model, network=dataclasses.replace(self.network, **cores))
         return dataclasses.replace(self, config=config, _model=model)
 
     def summary(self) -> str:
@@ -257,43 +269,6 @@ def windows(agent: Agent) -> list[int]:
     return [core.memory_length for core in cores if hasattr(core, "memory_length")]
 
 
-def open_player(
-    agent: Agent, env: EnvLike, env_kwargs: Mapping[str, Any] | None, num_episodes: int
-) -> Player:
-    """With the config's workers if `env` is what the agent was trained on."""
-    factory, _, same = open_factory(agent, env, env_kwargs)
-    workers = same and agent.config.env.async_workers
-    return Player(factory, num_episodes, agent.config.rollout.num_envs, workers)
-
-
-def is_training_env(config: Config, own_parts: Mapping[str, str | None], env: EnvLike) -> bool:
-    """As far as names tell. A run of format 1 does not say what its own function was called."""
-    if not isinstance(env, str):
-        return callable(env) and own_parts.get("env", "") in (None, label_of(env))
-    return env == config.env.id or (":" in env and env.partition(":")[2] == own_parts.get("env"))
-
-
-def open_factory(
-    agent: Agent, env: EnvLike, env_kwargs: Mapping[str, Any] | None
-) -> tuple[EnvFactory, Mapping[str, Any], bool]:
-    """The factory; its arguments; and whether it is the agent's own, and so gets `env.kwargs`."""
-    trained, own = agent.config.env, agent._own_parts
-    same = is_training_env(agent.config, own, env)
-    may_take = isinstance(env, str) or callable(env)
-    if own.get("env") and may_take and not same and trained.kwargs and env_kwargs is None:
-        warnings.warn(
-            f"env.kwargs {trained.kwargs} were for {own['env']}, so "
-            f"{env if isinstance(env, str) else label_of(env)} does not get them. To choose, pass "
-            "env_kwargs=.",
-            stacklevel=4,
-        )
-    kept = trained.kwargs if same else {}
-    env_kwargs = kept if env_kwargs is None else overlay(kept, env_kwargs)
-    factory = open_as(trained, env, env_kwargs)
-    agent.spec.require(factory.spec)
-    return factory, env_kwargs, same
-
-
 def describe_size(agent: Agent) -> str:
     return f"{agent.num_params:,} trainable and {agent.num_statistics:,} non-trainable parameters"
 
@@ -301,7 +276,7 @@ def describe_size(agent: Agent) -> str:
 def _predict(
     model: Model, variables: PyTree, carry: Carry, observation: Observation, deterministic: bool
 ) -> tuple[Any, Carry]:
-    carry, step = model.act(variables, carry, observation, deterministic)
+    carry, step = model.act(variables, carry, observation, deterministic=deterministic)
     return step["action"], carry
 
 

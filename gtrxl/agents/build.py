@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Box
 
-from gtrxl.agents.inputs import Encoder, Normalizer
+from gtrxl.agents.inputs import Encoder, Normalizer, PrivilegedEncoder
 from gtrxl.agents.model import Model
 from gtrxl.agents.network import Network
 from gtrxl.agents.pointer import Pointer
@@ -36,7 +36,7 @@ def build_model(config: Config, spec: Spec, network: NetworkLike | None = None) 
     made = make if isinstance(make, Core) else (make or build_network)(config, spec)
     if not (isinstance(made, Core) and hasattr(made, "views")):
         raise UsageError("network must be a Network, or a function of (config, spec) to one")
-    return Model(cast(Network, made), spec)
+    return Model(cast(Network, made), spec, greedy=config.algorithm == "pqn")
 
 
 def build_network(
@@ -54,6 +54,8 @@ def build_network(
     if seen.counts and spec.choices:
         views["counted_actions"] = View("action", range(-seen.counts, 0))
         views["counted_rewards"] = View("reward", range(-seen.counts, 0))
+    if spec.privileged_space:
+        views["privileged"] = View("privileged")
     pointer, combined = None, math.prod(spec.choices) <= heads.max_combinations
     if heads.pointer and spec.choices:
         views["pointed"] = View("action", -1)
@@ -82,6 +84,7 @@ def build_network(
         critic_core=None if heads.shared else _twin(core),
         shortcut=shortcut if spec.choices and (seen.counts or heads.max_skip_weights) else None,
         pointer=pointer,
+        privileged=PrivilegedEncoder(spec, hidden()) if "privileged" in views else None,
     )
 
 

@@ -7,9 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from gtrxl.agents.agent import Agent, open_player, require_agent, windows
+from gtrxl.agents.agent import Agent, require_agent, windows
+from gtrxl.agents.opening import open_player
 from gtrxl.agents.player import MAX_STEPS, Evaluation
 from gtrxl.agents.video import film, video_file
+from gtrxl.config.environment import TaskConfig
+from gtrxl.config.files import overlay
+from gtrxl.config.schema import Config
 from gtrxl.envs.factory import EnvLike
 from gtrxl.errors import UsageError
 from gtrxl.storage.files import PathLike
@@ -49,6 +53,8 @@ def evaluate(
         video: a .gif or .mp4 file for the first episode.
     """
     require_agent("evaluate", agent)
+    if isinstance(env, Mapping):
+        raise UsageError("evaluate takes one environment: for several, use gtrxl.evaluate_each")
     if memory_length is not None:
         agent = agent.with_memory_length(memory_length)
     if video is not None:
@@ -59,6 +65,31 @@ def evaluate(
     if video is not None:
         filmed.write(path)
     return result
+
+
+def evaluate_each(
+    agent: Agent, tasks: Mapping[str, Any] | None = None, *args: Any, **options: Any
+) -> dict[str, Evaluation]:
+    """`evaluate` on each of several tasks, by name. It takes the same other arguments.
+
+    Args:
+        tasks: each an environment, or a dict of its "id" and "kwargs" as in `env.mix`. By default
+            those that the agent was trained on.
+    """
+    require_agent("evaluate_each", agent)
+    trained, changes, results = agent.config.env, options.pop("env_kwargs", None), {}
+    for name, task in (tasks or trained.mix or {"": {}}).items():
+        env: Any = task
+        kwargs = None
+        if isinstance(task, Mapping):
+            task = Config.from_dict({"eval.env": task}).eval.env
+        if isinstance(task, TaskConfig):
+            env, kwargs = task.over(None if "env" in agent._own_parts else trained.id, {})
+        if env is None:
+            raise UsageError("this agent was trained with its own env=, so give each task as one")
+        kwargs = (kwargs or None) if changes is None else overlay(kwargs, changes)
+        results[name] = evaluate(agent, env, *args, env_kwargs=kwargs, **options)
+    return results
 
 
 def probe_memory(

@@ -92,7 +92,8 @@ class NamedStep:
             outputs["logits"] = logits.ravel()[np.flatnonzero(option_grid(sizes)[1])]
         if spec.continuous:
             outputs |= {"mean": policy.continuous.mean, "log_std": policy.continuous.log_std}
-        return outputs | {"value": value} | _numbered("next_state", state)
+        outputs |= {} if self.agent.model.reads_privileged else {"value": value}
+        return outputs | _numbered("next_state", state)
 
 
 def _in_float32(agent: Agent) -> Agent:

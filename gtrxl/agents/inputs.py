@@ -117,6 +117,20 @@ class Encoder(nn.Module):
         return _flat(frames, as_numbers(leaf, frames.values))
 
 
+class PrivilegedEncoder(nn.Module):
+    """Adds the privileged state, standardised and through an MLP, to the critic's features `y`."""
+
+    spec: Spec
+    mlp: MLP
+
+    @nn.compact
+    def __call__(self, y: Array, state: Window, valid: Array | None, train: bool) -> Array:
+        parts = spaces.leaves(self.spec.privileged_space, state.values)
+        x = jnp.concatenate([_flat(state, as_numbers(leaf, x)) for _, leaf, x in parts], axis=-1)
+        x = Standardize()(x[:, :, None], valid, train)[:, :, 0]
+        return y + Dense(y.shape[-1], name="project")(self.mlp(x, valid, train))
+
+
 def _flat(window: Window, x: Array) -> Array:
     return blank_out(window.real, x).reshape(*x.shape[:2], -1)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from math import nan
 from typing import Any, NamedTuple
 
 import jax
@@ -18,8 +19,8 @@ from gtrxl.data.views import INFO, Views
 from gtrxl.envs import Spec, spaces
 from gtrxl.envs.vector import Observation
 from gtrxl.errors import UsageError
-from gtrxl.masks import PyTree
-from gtrxl.nn import Joint, recall
+from gtrxl.masks import PyTree, select
+from gtrxl.nn import Action, Joint, recall
 from gtrxl.nn.heads import option_grid
 
 
@@ -37,9 +38,10 @@ class Model:
 
     network: Network
     spec: Spec
+    greedy: bool = False  # its logits are values of actions, and so not to be sampled
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self.network, self.spec)  # without the compiled code
+        return Model, (self.network, self.spec, self.greedy)  # without the compiled code
 
     def jit(self, function: Callable[..., Any], *donate: int, **static: Any) -> SharedJit:
         """`function(self, *args, **static)`, compiled."""
@@ -56,6 +58,10 @@ class Model:
     def views(self) -> dict[str, View]:
         memory = View("record", range(-self.network.span, 0), per_sequence=True)
         return self.step_views | {"memory": memory}
+
+    @property
+    def reads_privileged(self) -> bool:
+        return any(view.column == "privileged" for view in self.step_views.values())
 
     def init(self, key: Array) -> PyTree:
         """The variables for a key of two uint32s. Only their initialisers run, each on its own.
@@ -109,6 +115,7 @@ class Model:
             "obs": spaces.build(self.spec.observation_space, zeros),
             "action": spaces.build(self.spec.action_space, zeros),
             "reward": jnp.zeros(batch_size, jnp.float32),
+            "privileged": spaces.build(self.spec.privileged_space, zeros) or None,
         }
 
     def blank_history(self, batch_size: int, more: Mapping[str, View] = {}) -> History:
@@ -125,7 +132,8 @@ class Model:
         numbers = ["scaled_reward", "standard_reward", "next_value"]
         numbers += [view.column for view in views.values() if view.column.startswith(INFO)]
         step |= {name: self.step_shapes[name] for name in ("sample", "policy", "value", "record")}
-        step |= {"next_obs": step["obs"], "mask": mask, "position": jnp.zeros(1, jnp.int32)}
+        step |= {"next_obs": step["obs"], "next_privileged": step["privileged"]}
+        step |= {"mask": mask, "position": jnp.zeros(1, jnp.int32)}
         step |= dict.fromkeys(["terminated", "truncated", "real"], flag)
         step |= dict.fromkeys(numbers, step["reward"])
         columns, history = (
@@ -148,38 +156,41 @@ class Model:
         variables: PyTree,
         carry: Carry,
         observation: Observation,
+        epsilon: Array | None = None,
+        sample: Action | None = None,
         deterministic: bool = False,
-        traced: bool = False,
+        extras: tuple[str, ...] = (),
     ) -> tuple[Carry, dict[str, PyTree]]:
         """The next carry, and this step of the actor's columns.
 
-        The "action" is as the environment gets it, and the "sample" as the policy drew it. If
-        `traced`, there are also the "features", and as "intermediates" what the network sowed.
+        The "action" is as the environment gets it, and the "sample" as the policy drew it, unless
+        that is given. `extras` may name the "features", and the "intermediates" that are sown.
+        A critic that lacks its privileged state gives NaN.
         """
         history, cache, keys = carry
         if "reward" in history.columns:  # the last step's reward comes with this observation
             rewards = jnp.asarray(history.columns["reward"]).at[:, -1].set(observation.reward)
             history = History(history.columns | {"reward": rewards}, history.position)
         history = history.reset(observation.episode_start)
-        inputs = _serve(history, self.step_views, observation.obs)
-        mutable = ["intermediates"] if traced else []
+        hidden, is_known = self._privileged(observation)
+        step = {"obs": observation.obs, "privileged": hidden, "reward": observation.reward}
+        inputs = _serve(history, self.step_views, step)
+        mutable = [name for name in extras if name == "intermediates"]
         (out, cache, record), sown = self.network.apply(
             variables, inputs, cache, history.position == 0, method="step", mutable=mutable
         )
         policy, value = out = Output.of(out)
         policy = self._masked(policy, observation.mask)
-        if deterministic:
+        if sample is None and (deterministic or (self.greedy and epsilon is None)):
             sample = policy.mode()
-        else:
+        elif sample is None:
             keys, draws = _split(keys, len(value))
-            sample = jax.vmap(lambda row, key: row.sample(key))(policy, draws)
-        action = self.spec.to_env(*sample, xp=jnp)
-        step = {"obs": observation.obs, "action": action, "reward": observation.reward}
-        columns = {"action": action, "sample": sample, "policy": policy, "value": value}
-        columns["record"] = record
-        if traced:
-            columns |= {"features": out.features, "intermediates": sown.get("intermediates", {})}
-        return Carry(history.append(step | {"record": record}), cache, keys), columns
+            sample = jax.vmap(_draw, (0, 0, None))(policy, draws, epsilon)
+        made = {"action": self.spec.to_env(*sample, xp=jnp), "record": record}
+        columns = {"sample": sample, "policy": policy, "value": value if is_known else value * nan}
+        known = {"features": out.features, "intermediates": sown.get("intermediates", {})}
+        columns |= made | {name: known[name] for name in extras}
+        return Carry(history.append(step | made), cache, keys), columns
 
     def forward(self, variables: PyTree, batch: SequenceBatch) -> Output:
         """The policy, the value and the features at each step of a batch."""
@@ -187,9 +198,9 @@ class Model:
         out = Output.of(self.network.apply(variables, *arguments)[0])
         return replace(out, policy=self._masked(out.policy, batch.columns["mask"]))
 
-    def value(self, variables: PyTree, history: History, obs: PyTree) -> Array:
+    def value(self, variables: PyTree, history: History, obs: PyTree, privileged: PyTree) -> Array:
         """The value of seeing `obs` next, in the same episode."""
-        served = _serve(history, self.views, obs)
+        served = _serve(history, self.views, {"obs": obs, "privileged": privileged})
         inputs = as_sequence(served) | {"memory": served["memory"]}
         out = self.network.apply(variables, *self._arguments(inputs, None, None))[0]
         return Output.of(out).value[:, 0]
@@ -200,6 +211,16 @@ class Model:
         _, moved = self.network.apply(variables, *arguments, train=True, mutable="batch_stats")
         return moved["batch_stats"]
 
+    def _privileged(self, observation: Observation) -> tuple[PyTree, bool]:
+        """The privileged state, or zeros if the observation lacks any; and whether it had all."""
+        blank, given = (
+            self.blank_step(len(observation.reward))["privileged"],
+            observation.privileged,
+        )
+        ours = blank and {key: (given or {}).get(key) for key in blank}
+        is_known = jax.tree.map(jnp.shape, ours) == jax.tree.map(jnp.shape, blank)
+        return ours if is_known else blank, is_known or not self.reads_privileged
+
     def _masked(self, policy: Joint, mask: Array | None) -> Joint:
         return policy.masked(None if mask is None else mask[..., option_grid(self.spec.choices)[0]])
 
@@ -209,7 +230,7 @@ class Model:
 
     def _blank_inputs(self, batch_size: int) -> dict[str, Window]:
         step = self.blank_step(batch_size)
-        return _serve(History.blank(self.step_views, step), self.step_views, step["obs"])
+        return _serve(History.blank(self.step_views, step), self.step_views, step)
 
 
 def as_sequence(step: PyTree) -> PyTree:
@@ -221,8 +242,18 @@ def _zeros(row: PyTree, *axes: int) -> PyTree:
     return jax.tree.map(lambda x: jnp.zeros((*axes, *x.shape[1:]), x.dtype), row)
 
 
-def _serve(history: History, views: dict[str, View], obs: PyTree) -> dict[str, Window]:
-    return history.inputs(views, {"obs": obs, "position": history.position})
+def _serve(history: History, views: dict[str, View], step: dict[str, PyTree]) -> dict[str, Window]:
+    known = {"obs": step["obs"], "privileged": step["privileged"], "position": history.position}
+    return history.inputs(views, known)
+
+
+def _draw(policy: Joint, key: Array, epsilon: Array | None) -> Action:
+    """A sample of one row's policy. With `epsilon` its mode, or by that chance any allowed one."""
+    if epsilon is None:
+        return policy.sample(key)
+    coin, key = jax.random.split(key)
+    even = policy.replace(discrete=policy.discrete.replace(logits=0 * policy.discrete.logits))
+    return select(jax.random.uniform(coin) < epsilon, even.sample(key), policy.mode())
 
 
 def _split(keys: Array, rows: int) -> tuple[Array, Array]:

@@ -53,6 +53,8 @@ class Network(Composite):
         shortcut: `(policy.discrete, y, inputs, seen)` to a new `Categorical`. It gets the inputs
             as they were before the normalizer, and whether the core is sure to see them all.
         pointer: a core from `(policy.discrete, y, inputs["pointed"])` to a new `Categorical`.
+        privileged: `(y, inputs["privileged"], valid, train)` to the input of `value`. A view of
+            that column reaches this and the critic's own encoder, and nothing else.
     """
 
     encoder: nn.Module
@@ -66,6 +68,7 @@ class Network(Composite):
     _: KW_ONLY
     shortcut: nn.Module | None = None
     pointer: Core | None = None
+    privileged: nn.Module | None = None
 
     @property
     def cores(self) -> tuple[Core, ...]:
@@ -112,14 +115,24 @@ class Network(Composite):
         if self.shortcut is not None:
             usual = type(self) is Network and type(self.encoder) is Encoder
             seen = usual and isinstance(self.normalizer, Normalizer | None)
-            policy = policy.replace(discrete=self.shortcut(policy.discrete, ys[0], inputs, seen))
-        return Output(policy, self.value(ys[-1], valid, train), ys[0])
+            choices = self.shortcut(policy.discrete, ys[0], self._for_actor(inputs), seen)
+            policy = policy.replace(discrete=choices)
+        critic = ys[-1]
+        if self.privileged is not None:
+            critic = self.privileged(critic, inputs["privileged"], valid, train)
+        return Output(policy, self.value(critic, valid, train), ys[0])
+
+    def _for_actor(self, inputs: Inputs) -> Inputs:
+        hidden = {name for name, view in self.views if view.column == "privileged"}
+        return {name: x for name, x in inputs.items() if name not in hidden}
 
     def _encode(self, inputs: Inputs, valid: Array | None, train: bool) -> list[Array]:
         """The input of the actor's core, and of the critic's."""
+        seen = self._for_actor(inputs)
         if self.normalizer is not None:
-            inputs = self.normalizer(inputs, valid, train)
-        encoded = self.encoder(inputs, valid, train)
+            seen = self.normalizer(seen, valid, train)
+        encoded = self.encoder(seen, valid, train)
         if self.critic_encoder is None:
             return [encoded] * (1 if self.critic_core is None else 2)
-        return [encoded, self.critic_encoder(inputs, valid, train)]
+        hidden = {name: inputs[name] for name in inputs.keys() - self._for_actor(inputs).keys()}
+        return [encoded, self.critic_encoder(hidden | seen, valid, train)]

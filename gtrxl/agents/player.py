@@ -1,10 +1,11 @@
 """Play whole episodes with weights that do not change."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -59,6 +60,16 @@ def as_row(result: Evaluation) -> Row:
     return {f"eval/{key}": x for key, x in (means | scores).items()}
 
 
+def as_rows(results: Mapping[str, Evaluation]) -> Row:
+    """The means of each task, under its name, and the mean over tasks of what all have."""
+    rows = {name: as_row(result) for name, result in results.items()}
+    shared = [key for key in next(iter(rows.values())) if all(key in row for row in rows.values())]
+    means = {key: float(np.mean([row[key] for row in rows.values()])) for key in shared}
+    return means | {
+        f"{key}/{name}": x for name, row in rows.items() if name for key, x in row.items()
+    }
+
+
 class Player:
     """A batch of environments to play in. Close it when done.
 
@@ -77,11 +88,12 @@ class Player:
         self._scans: dict[Any, SharedJit] = {}
 
     def first_episodes(
-        self, model: Model, variables: PyTree, seed: int, wave: int, max_steps: int, **how: bool
+        self, model: Model, variables: PyTree, seed: int, wave: int, max_steps: int, **how: Any
     ) -> Iterator[tuple[Columns, np.ndarray, np.ndarray]]:
         """Steps from a reset on; which are in their row's first episode; and which end it.
 
-        If one episode is asked for, only the first row that is in play counts.
+        If one episode is asked for, only the first row that is in play counts. `how` is for
+        `Model.act`. Unless it has `extras`, the large columns are left out.
         """
         if seed < 0 or max_steps < 1:
             raise UsageError(
@@ -105,6 +117,24 @@ class Player:
             live[:, max_steps - taken :] = False
             yield steps, live, live & ended
             going, taken = going & ~ended.any(axis=1, keepdims=True), taken + ended.shape[1]
+
+    def episodes(
+        self,
+        agent: Any,
+        names: Sequence[str],
+        seed: int,
+        deterministic: bool,
+        max_steps: int,
+        extras: tuple[str, ...] = (),
+    ) -> Iterator[Columns]:
+        """These columns [T, ...] of the episodes that `evaluate` plays, without end."""
+        how: Any = {"deterministic": bool(deterministic), "extras": extras}
+        for wave in count():
+            played = self.first_episodes(agent.model, agent.variables, seed, wave, max_steps, **how)
+            parts = [({name: x[name] for name in names}, live) for x, live, _ in played]
+            steps, live = jax.tree.map(lambda *xs: np.concatenate(xs, axis=1), *parts)
+            for row in np.flatnonzero(live.any(axis=1)):
+                yield jax.tree.map(itemgetter((row, live[row])), steps)
 
     def evaluate(
         self, model: Model, variables: PyTree, seed: int, deterministic: bool, max_steps: int
@@ -133,7 +163,7 @@ class Player:
         self.env.close()
 
     def _advance(
-        self, model: Model, variables: PyTree, actor: Actor, how: dict[str, bool]
+        self, model: Model, variables: PyTree, actor: Actor, how: dict[str, Any]
     ) -> tuple[Actor, Columns]:
         if not self.pure:
             return play(model, variables, actor, self.env, 1, **how)
@@ -162,8 +192,8 @@ def _episodes(played: Iterator[tuple[Columns, Any, Any]], rows: int) -> list[Epi
 
 
 def _scan(
-    model: Model, variables: PyTree, actor: Actor, env: VectorEnv, how: dict[str, bool]
+    model: Model, variables: PyTree, actor: Actor, env: VectorEnv, how: dict[str, Any]
 ) -> tuple[Actor, Columns, dict[str, Any]]:
     actor, steps = play(model, variables, actor, env, SCAN_STEPS, **how)
-    left_out = () if how.get("traced") else ("obs", "next_obs", "policy", "record")
-    return actor, steps | dict.fromkeys(left_out), faults(model.spec, steps)
+    left_out = () if "extras" in how else ("obs", "next_obs", "policy", "record")
+    return actor, steps | dict.fromkeys(left_out), faults(env.spec, steps)

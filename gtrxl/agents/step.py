@@ -28,7 +28,7 @@ class StepOutput(NamedTuple):
 
     action: Any  # nested and scaled as the action space is
     policy: Joint  # masked
-    value: Array  # in normalised units if ppo.normalize_reward was on
+    value: Array  # in normalised units if ppo.normalize_reward was on; NaN if env.privileged was
 
 
 class StepState(NamedTuple):
@@ -76,7 +76,9 @@ def step(
     blank = network.initial_memory(len(history.position))
     cache = prefill(_by_core(to_prefill, network, jax.eval_shape(prefill, blank), blank, memory))
     cache = _by_core(resumed, network, cache, memory)
-    carry, out = model.act(variables, Carry(history, cache, key), observation, key is None)
+    carry, out = model.act(
+        variables, Carry(history, cache, key), observation, deterministic=key is None
+    )
     memory = _by_core(to_hold, network, carry.cache, memory, out["record"])
     output = StepOutput(out["action"], out["policy"], out["value"])
     return output, StepState(carry.history, memory)

@@ -6,13 +6,9 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
-import jax
 import numpy as np
 
-from gtrxl.agents.model import Model
 from gtrxl.agents.player import Player
-from gtrxl.agents.rollout import split_info
-from gtrxl.masks import PyTree
 from gtrxl.nn import Joint
 
 
@@ -36,17 +32,11 @@ class Trace:
         return f"Trace({len(self.rewards)} steps, return {self.rewards.sum():.4g}{seen})"
 
 
-def record(
-    player: Player, model: Model, variables: PyTree, seed: int, deterministic: bool, max_steps: int
-) -> Trace:
+def trace(player: Player, agent: Any, seed: int, deterministic: bool, max_steps: int) -> Trace:
     """The first episode of the player's one row."""
-    parts = []
-    for steps, live, _ in player.first_episodes(
-        model, variables, seed, 0, max_steps, deterministic=bool(deterministic), traced=True
-    ):
-        split_info(steps)  # its keys may vary
-        parts.append(jax.tree.map(itemgetter(live), steps))
-    steps = jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
+    extras = ("features", "intermediates")
+    names = ("obs", "action", "reward", "value", "policy", *extras)
+    steps = next(player.episodes(agent, names, seed, deterministic, max_steps, extras))
     layers = list(_layers(steps["intermediates"].get("core", {})))
     attention = _stacked([layer["attention"]["weights"][0] for layer in layers])
     gates = [
@@ -55,7 +45,7 @@ def record(
     openness = None
     if all(one and two for one, two in gates):
         openness = _stacked([np.stack([one[0], two[0]], axis=1) for one, two in gates])
-    actions = model.spec.on_host(steps["action"])
+    actions = agent.spec.on_host(steps["action"])
     obs, rewards, values, policy = itemgetter("obs", "reward", "value", "policy")(steps)
     return Trace(obs, actions, rewards, values, policy, attention, openness, steps["features"])
 

@@ -14,8 +14,9 @@ import gymnasium
 import jax
 import numpy as np
 
-from gtrxl.agents.agent import Agent, open_factory
+from gtrxl.agents.agent import Agent
 from gtrxl.agents.inputs import as_image, image_shape
+from gtrxl.agents.opening import open_factory
 from gtrxl.agents.player import Player
 from gtrxl.agents.timeline import timeline
 from gtrxl.envs import spaces
@@ -71,11 +72,11 @@ def film(
     def play(factory: EnvFactory) -> Iterator[Any]:
         """Each step's observation, action, reward and next observation."""
         with closing(Player(factory, 1, 1, False)) as player:
-            how = {"deterministic": bool(deterministic), "traced": True}
+            names, how = ("obs", "action", "reward", "next_obs"), bool(deterministic)
             for columns, live, _ in player.first_episodes(
-                agent.model, agent.variables, seed, 0, max_steps, **how
+                agent.model, agent.variables, seed, 0, max_steps, deterministic=how, extras=()
             ):
-                steps = [columns[name] for name in ("obs", "action", "reward", "next_obs")]
+                steps = [columns[name] for name in names]
                 for at in zip(*np.nonzero(live), strict=True):
                     yield jax.tree.map(itemgetter(at), steps)
 

@@ -1,6 +1,7 @@
 """Auxiliary losses: Flax modules from the core's output and their views to a loss [B, T]."""
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from gymnasium.spaces import Box
 from jax import Array
@@ -45,15 +46,40 @@ class NextObsLoss(nn.Module):
 
     @nn.compact
     def __call__(self, y: Array, inputs: dict[str, Window]) -> Array:
-        leaves = spaces.leaves(self.spec.observation_space, inputs["next"].values)
-        target = _joined([self._target(leaf, x) for _, leaf, x in leaves], y)
+        target = _numbers(self.spec, inputs["next"], self.symlog)
         known = jnp.concatenate([y, *_action(self.spec, inputs["action"])], axis=-1)
         predicted = nn.Dense(target.shape[-1])(nn.relu(nn.Dense(self.hidden_dim)(known)))
         return 0.5 * ((predicted - target) ** 2).mean(-1)
 
-    def _target(self, leaf: spaces.Leaf, x: Array) -> Array:
+
+class RNDLoss(nn.Module):
+    """Random network distillation (Burda et al. 2018): a loss that is high where a step is new.
+
+    A predictor learns what a fixed random network makes of the next observation. That network is
+    no parameter, so no optimiser can move it, and it is the same in every run.
+    """
+
+    spec: Spec
+    hidden_dim: int = 64
+    views = (("next", View("obs", 1)),)
+
+    @nn.compact
+    def __call__(self, y: Array, inputs: dict[str, Window]) -> Array:
+        x = _numbers(self.spec, inputs["next"], symlog=True)
+        draw, (first, second) = nn.initializers.he_normal(), jax.random.split(jax.random.key(0))
+        hidden = nn.relu(x @ draw(first, (x.shape[-1], self.hidden_dim), x.dtype))
+        target = hidden @ draw(second, (self.hidden_dim, self.hidden_dim), x.dtype)
+        predicted = nn.Dense(self.hidden_dim)(nn.relu(nn.Dense(self.hidden_dim)(x)))
+        return 0.5 * ((predicted - target) ** 2).mean(-1)
+
+
+def _numbers(spec: Spec, obs: Window, symlog: bool) -> Array:
+    """An observation as one vector for each step."""
+    parts = []
+    for _, leaf, x in spaces.leaves(spec.observation_space, obs.values):
         x = as_numbers(leaf, x)
-        return jnp.sign(x) * jnp.log1p(abs(x)) if self.symlog and isinstance(leaf, Box) else x
+        parts.append(jnp.sign(x) * jnp.log1p(abs(x)) if symlog and isinstance(leaf, Box) else x)
+    return _joined(parts, obs.real)
 
 
 def _action(spec: Spec, action: Window) -> tuple[Array, Array]:

@@ -97,10 +97,13 @@ class Update(_Dataclass):
         state: what it carries from one update to the next. It is saved in checkpoints, and each
             entry that is one number is logged as charts/NAME.
         views: names and views that each batch serves besides the network's.
+        epsilon_greedy: whether the actor takes its likeliest choices, or with the chance in the
+            field `epsilon` random ones. Otherwise it samples its policy.
     """
 
     state: dict[str, Any] = dataclasses.field(default_factory=dict)
     views: ClassVar[tuple[tuple[str, View], ...]] = ()
+    epsilon_greedy: ClassVar[bool] = False
 
     def init(self, params: PyTree, trajectory: Trajectory) -> dict[str, Any]:
         """The first `state`, from the first weights and a trajectory of zeros."""

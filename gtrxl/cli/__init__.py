@@ -18,6 +18,8 @@ COMMANDS = {
     "resume": ("cli.runs", "go on with a run from its last checkpoint"),
     "evaluate": ("cli.agents", "play episodes with a run's agent"),
     "export": ("cli.agents", "write a run's agent as an ONNX file"),
+    "record": ("cli.agents", "write a run's agent's episodes as a Minari dataset"),
+    "imitate": ("cli.runs", "train an agent to take the actions in a Minari dataset"),
     "plot": ("cli.runs", "draw the learning curves of runs"),
     "sweep": ("cli.studies", "run every trial of a study"),
     "tune": ("cli.studies", "tune each variant of a study, and sweep the winners"),

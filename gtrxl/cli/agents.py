@@ -20,7 +20,48 @@ SETTINGS = """settings:
 
 def evaluate_command(argv: list[str]) -> int:
     parser = _parser("evaluate", "Play episodes with a run's agent.", epilog=SETTINGS)
-    parser.add_argument("--env", metavar="ID", help="by default the one it was trained on")
+    parser.add_argument("--json", action="store_true", help="print every episode, as JSON")
+    parser.add_argument("--video", metavar="FILE", help="the first episode, as .gif or .mp4")
+    args, agent, env_kwargs = _parse_playing(parser, argv)
+    tasks = {env: env for env in args.env} or agent.config.env.mix or {_own_env(agent): {}}
+    if args.video and len(tasks) > 1:
+        raise UsageError("a video is of one task: name it with --env and --env.kwargs.NAME")
+    how = args.num_episodes, args.seed, args.deterministic
+    with _trusting(args, agent):
+        results = gtrxl.evaluate_each(agent, tasks, *how, env_kwargs=env_kwargs, video=args.video)
+    if args.json:
+        episodes = {
+            name: {"returns": x.returns.tolist(), "lengths": x.lengths.tolist()}
+            for name, x in results.items()
+        }
+        print(json.dumps(episodes if len(episodes) > 1 else episodes.popitem()[1]))
+    else:
+        print(*(f"{name}: {result}" for name, result in results.items()), sep="\n")
+    return 0
+
+
+def record_command(argv: list[str]) -> int:
+    parser = _parser(
+        "record", "Write a run's agent's episodes as a Minari dataset.", epilog=SETTINGS
+    )
+    parser.add_argument("--dataset", required=True, metavar="NAME-v0", help="the new one's id")
+    args, agent, env_kwargs = _parse_playing(parser, argv)
+    if len(args.env) > 1 or (agent.config.env.mix and not args.env):
+        raise UsageError("a dataset is of one task: name it with --env and --env.kwargs.NAME")
+    env, how = args.env[0] if args.env else _own_env(agent), (args.seed, args.deterministic)
+    with _trusting(args, agent):
+        made = gtrxl.record(
+            agent, env, args.dataset, args.num_episodes, *how, env_kwargs=env_kwargs
+        )
+    print(f"{args.dataset}: {len(made):,} episodes, {made.total_steps:,} steps")
+    return 0
+
+
+def _parse_playing(parser: argparse.ArgumentParser, argv: list[str]) -> tuple[Any, Any, Any]:
+    """The arguments, the agent, and the changes to its environment's arguments."""
+    parser.add_argument(
+        "--env", action="append", default=[], metavar="ID", help="by default what it was trained on"
+    )
     parser.add_argument("--num-episodes", type=int, default=100, metavar="N")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
@@ -29,8 +70,6 @@ def evaluate_command(argv: list[str]) -> int:
         default=True,
         help="take the likeliest action (the default), or sample",
     )
-    parser.add_argument("--json", action="store_true", help="print every episode, as JSON")
-    parser.add_argument("--video", metavar="FILE", help="the first episode, as .gif or .mp4")
     words, settings = flags.split(parser, argv)
     for key in settings:
         if key != MEMORY_LENGTH and not f"{key}.".startswith("env.kwargs."):
@@ -40,23 +79,19 @@ def evaluate_command(argv: list[str]) -> int:
             )
     args = parser.parse_args(words)
     wanted, agent = Config.from_dict(settings), _load(args)
-    env = args.env or ("env" not in agent._own_parts and agent.config.env.id)
-    if not env:
+    if MEMORY_LENGTH in settings:
+        agent = agent.with_memory_length(wanted.core.memory_length)
+    return args, agent, wanted.env.kwargs if settings.keys() - {MEMORY_LENGTH} else None
+
+
+def _own_env(agent: "gtrxl.Agent") -> str:
+    if "env" in agent._own_parts or not agent.config.env.id:
         raise UsageError("this run was trained with its own env=; name one with --env")
-    with forbidding({} if args.env or args.allow_import else agent.config.imports()):
-        result = gtrxl.evaluate(
-            agent,
-            env,
-            args.num_episodes,
-            args.seed,
-            args.deterministic,
-            env_kwargs=wanted.env.kwargs if settings.keys() - {MEMORY_LENGTH} else None,
-            memory_length=wanted.core.memory_length if MEMORY_LENGTH in settings else None,
-            video=args.video,
-        )
-    episodes = {"returns": result.returns.tolist(), "lengths": result.lengths.tolist()}
-    print(json.dumps(episodes) if args.json else f"{env}: {result}")
-    return 0
+    return agent.config.env.id
+
+
+def _trusting(args: argparse.Namespace, agent: "gtrxl.Agent") -> Any:
+    return forbidding({} if args.env or args.allow_import else agent.config.imports())
 
 
 def export_command(argv: list[str]) -> int:

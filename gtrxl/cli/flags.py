@@ -61,7 +61,7 @@ def take_id(settings: dict[str, Any], required: bool) -> str | None:
 def _can_be_item(key: str, word: Any) -> bool:
     if not isinstance(word, str):
         return True
-    if key == "freeze":
+    if key in ("freeze", "env.privileged", "env.curriculum.values"):
         from gtrxl.envs.suites import SUITES
 
         in_suite = word.partition("/")[0] in {"gtrxl", "ALE", *SUITES}
@@ -82,6 +82,7 @@ def _setting(key: str, words: list[str]) -> tuple[str, Any, int]:
     if key in SWITCHES:
         return (key, words[0], 1) if words and words[0].lower() in SWITCH_WORDS else (key, True, 0)
     if key in LISTS and not (values and isinstance(values[0], list)):
+        numbers = 0 if key == "env.privileged" else numbers
         items = values[:numbers]
         if key == "encoder.conv_filters":
             items = [items[i : i + 3] for i in range(0, numbers, 3)]

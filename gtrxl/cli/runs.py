@@ -22,32 +22,52 @@ from gtrxl.storage.source import with_source
 def train_command(argv: list[str]) -> int:
     parser = command_parser("train", "Train an agent.", epilog=flags.describe())
     parser.add_argument("env_id", nargs="?", help="a gymnasium id, or package.module:Name")
+    parser.add_argument(
+        "--print-config", action="store_true", help="print it all, and do not train"
+    )
+    args, config = _parse_config(parser, argv)
+    if args.print_config:
+        print(json.dumps(with_source(config).to_dict(), indent=2))
+        return 0
+    if not (name := config.env.name or config.imitation.dataset):
+        raise UsageError("name an environment, as in `gtrxl train CartPole-v1`, or set env.id")
+    _join_hosts(args)
+    print(gtrxl.train(config, args.run_dir or _new_folder(name), progress=not args.quiet))
+    return 0
+
+
+def imitate_command(argv: list[str]) -> int:
+    about = "Train an agent to take the actions in a Minari dataset."
+    parser = command_parser("imitate", about, epilog=flags.describe())
+    parser.add_argument("dataset", help="its id in the local store, such as NAME-v0")
+    parser.set_defaults(env_id=None)
+    args, config = _parse_config(parser, argv)
+    _join_hosts(args)
+    run_dir = args.run_dir or _new_folder(args.dataset)
+    print(gtrxl.imitate(config, args.dataset, run_dir, progress=not args.quiet))
+    return 0
+
+
+def _parse_config(parser: argparse.ArgumentParser, argv: list[str]) -> tuple[Any, Config]:
     parser.add_argument("--config", metavar="FILE", help="settings in TOML, YAML or JSON")
     parser.add_argument(
         "--preset", metavar="NAME", help=f"settings to start from: {', '.join(PRESETS)}"
     )
     parser.add_argument("--run-dir", metavar="DIR", help="by default a new folder under runs/")
-    parser.add_argument(
-        "--print-config", action="store_true", help="print it all, and do not train"
-    )
     _add_training_flags(parser)
     words, settings = flags.split(parser, argv)
     args = parser.parse_args(words)
     from_file = flatten(read_file(args.config)) if args.config else {}
-    env_id = args.env_id or flags.take_id(settings, "env.id" not in from_file | settings)
+    needs_id = "dataset" not in args and "env.id" not in from_file | settings
+    env_id = args.env_id or flags.take_id(settings, needs_id)
     named = {"env.id": env_id} if env_id else {}
     named |= {"preset": args.preset} if args.preset else {}
-    config = Config.from_dict(merge(from_file, named | flatten(settings)))
-    if args.print_config:
-        print(json.dumps(with_source(config).to_dict(), indent=2))
-        return 0
-    if config.env.id is None:
-        raise UsageError("name an environment, as in `gtrxl train CartPole-v1`, or set env.id")
-    _join_hosts(args)
-    name = re.sub(r"[^\w.-]+", "-", config.env.id)
-    run_dir = args.run_dir or f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
-    print(gtrxl.train(config, run_dir, progress=not args.quiet))
-    return 0
+    return args, Config.from_dict(merge(from_file, named | flatten(settings)))
+
+
+def _new_folder(name: str) -> str:
+    name = re.sub(r"[^\w.-]+", "-", name)
+    return f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
 
 
 def resume_command(argv: list[str]) -> int:

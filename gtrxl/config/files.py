@@ -20,7 +20,8 @@ MAX_DEPTH = 16
 MAX_VALUES = 100_000  # counted with YAML's aliases expanded
 MAX_CHARACTERS = 2**24  # likewise, with each value under its whole dotted key
 KWARGS = re.compile(r"[._-]kwargs\.")  # what follows it in a key is someone else's name
-OPEN_TABLE = re.compile(r".*[._]kwargs|aux(\.\w+)?")  # tables that `{}` clears
+MIX = r"(?:eval\.)?env\.mix"  # what follows it is the user's name for a task
+OPEN_TABLE = re.compile(rf".*[._]kwargs|aux(\.\w+)?|{MIX}(\.[^.]+)?")  # tables that `{}` clears
 
 
 def read_file(path: str | PathLike[str], max_bytes: int = MAX_BYTES) -> dict[str, Any]:
@@ -62,7 +63,7 @@ def parse_value(text: str) -> Any:
 def flatten(table: Mapping[str, Any]) -> dict[str, Any]:
     """Nested or dotted keys as dotted keys, in lower case and with underscores for hyphens.
 
-    Names under `kwargs` are someone else's, so they stay as they are.
+    Names under `kwargs` and `mix` are someone else's, so they stay as they are.
     """
     if not isinstance(table, Mapping):
         raise UsageError(
@@ -127,13 +128,19 @@ def _walk(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
         key = f"{prefix}{name}".strip()
         in_kwargs = KWARGS.search(key)
         ours = in_kwargs.end() if in_kwargs else len(key)
-        key = key[:ours].lower().replace("-", "_") + key[ours:]
-        if key == "eval.env" and isinstance(value, str):
-            key = "eval.env.id"
+        task = re.match(rf"(?i){MIX}\.([^.]+)", key)
+        start, end = task.span(1) if task else (ours, ours)
+        key = _as_ours(key[:start]) + key[start:end] + _as_ours(key[end:ours]) + key[ours:]
+        if isinstance(value, str) and (key == "eval.env" or (task and end == len(key))):
+            key += ".id"
         if isinstance(value, Mapping) and _becomes_dotted(key, value):
             yield from _walk(value, f"{key}.")
         else:
             yield key, value
+
+
+def _as_ours(key: str) -> str:
+    return key.lower().replace("-", "_")
 
 
 def _becomes_dotted(key: str, table: Mapping[Any, Any]) -> bool:

@@ -101,10 +101,30 @@ class VMPOConfig(Section):
     """Adam's step size for the logarithms of the temperature and the multipliers."""
 
 
+class PQNConfig(Section):
+    q_lambda: Share = 0.65
+    """The lambda of Q(lambda): 0 is one-step Q-learning."""
+    epsilon: Share | tuple[Share, Share] = (1.0, 0.01)
+    """The chance of a random action in training, or [start, end]."""
+    epsilon_until: Annotated[float, Field(gt=0, le=1)] = 0.3
+    """The share of the run after which epsilon is at its end."""
+
+    def schedules(self) -> dict[str, Schedule]:
+        return {"epsilon": Schedule.of(self.epsilon)._replace(until=self.epsilon_until)}
+
+
+class ImitationConfig(Section):
+    dataset: str | None = None
+    """The id of the Minari dataset to imitate."""
+    held_out: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    """The share of its episodes that are not learned from, up to 256 of them."""
+
+
 # The keys that an algorithm may have as fields, and that nothing else reads.
 ALGORITHM_KEYS = (
     *(f"ppo.{key}" for key in PPOConfig.model_fields if key not in TRAINER_KEYS),
     *(f"vmpo.{key}" for key in VMPOConfig.model_fields),
+    *(f"pqn.{key}" for key in PQNConfig.model_fields),
 )
 
 
@@ -118,6 +138,8 @@ class OptimizerConfig(Section):
 class AuxConfig(Section):
     weight: ScheduledWeight = 1.0
     """Weight of an auxiliary loss, or [start, end]."""
+    bonus: ScheduledWeight = 0.0
+    """Add this times the loss, standardised, to the rewards that are learned from."""
     kind: Annotated[str, part("aux.NAME.kind")] | None = None
     """Which loss; by default NAME."""
     kwargs: Kwargs = Field(default={})

@@ -3,14 +3,24 @@
 import inspect
 import json
 from collections.abc import Iterable, Mapping
+from operator import attrgetter
 from os import PathLike
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
 from gtrxl.built_in import PARTS, built_in
+from gtrxl.config.environment import EnvConfig, EvalConfig
 from gtrxl.config.files import flatten, merge, read_file
-from gtrxl.config.learning import ALGORITHM_KEYS, AuxConfig, OptimizerConfig, PPOConfig, VMPOConfig
+from gtrxl.config.learning import (
+    ALGORITHM_KEYS,
+    AuxConfig,
+    ImitationConfig,
+    OptimizerConfig,
+    PPOConfig,
+    PQNConfig,
+    VMPOConfig,
+)
 from gtrxl.config.mistakes import explain
 from gtrxl.config.network import (
     CORE_KEYS,
@@ -24,7 +34,8 @@ from gtrxl.config.presets import expand
 from gtrxl.config.section import Count, Kwargs, Section, Size, SizeOrAuto, nest, part, setting_of
 from gtrxl.errors import UsageError
 
-FEEDBACK = ("prev_actions", "prev_rewards")
+FEEDBACK = ("inputs.prev_actions", "inputs.prev_rewards")
+NORMS = ("encoder.norm", "actor_critic.norm")
 
 
 def as_checkpoint_name(value: Any) -> int | str:
@@ -32,25 +43,6 @@ def as_checkpoint_name(value: Any) -> int | str:
     if name.isdecimal() or name in ("last", "best"):
         return int(name) if name.isdecimal() else name
     raise UsageError("expected last, best, or an update's number")
-
-
-class EnvConfig(Section):
-    id: str | None = None
-    """A gymnasium id, suite/Name, or package.module:Name."""
-    kwargs: Kwargs = Field(default={})
-    """Arguments of the environment."""
-    bootstrap_truncated: bool = True
-    """Treat a time limit as an interruption, not as an ending."""
-    action_mask_key: str | None = "action_mask"
-    """Where the action mask is, in a Dict observation or in info."""
-    num_symbols: Size | None = None
-    """Read each number of an integer Box as one of this many symbols, one-hot; 11 for MiniGrid."""
-    text_features: Count = 128
-    """How many numbers stand for each text in the observation; 0 leaves text out."""
-    async_workers: bool = False
-    """Step each gymnasium environment in a spawned process of its own."""
-    episodes_per_task: Size = 1
-    """RL²: the task, the memory and the return go on through this many episodes."""
 
 
 class RolloutConfig(Section):
@@ -62,25 +54,6 @@ class RolloutConfig(Section):
     """Steps in a training sequence: how far gradients flow."""
     layout: Literal["packed", "padded"] = "packed"
     """Cut sequences on a fixed grid, or keep to one episode in each."""
-
-
-class EvalEnvConfig(Section):
-    id: str | None = None
-    """The environment to evaluate on during training, if not the training one."""
-    kwargs: Kwargs = Field(default={})
-    """Its arguments. For the training environment, those that differ from env.kwargs."""
-
-
-class EvalConfig(Section):
-    every: Count = 0
-    """Updates between evaluations during training; 0 for none."""
-    num_episodes: Size = 20
-    """Episodes in each."""
-    deterministic: bool = True
-    """Take the likeliest action, or sample."""
-    max_steps: Size = 10_000
-    """Cut an episode off here, with a notice."""
-    env: EvalEnvConfig = EvalEnvConfig()
 
 
 class Config(Section):
@@ -122,6 +95,8 @@ class Config(Section):
     actor_critic: ActorCriticConfig = ActorCriticConfig()
     ppo: PPOConfig = PPOConfig()
     vmpo: VMPOConfig = VMPOConfig()
+    pqn: PQNConfig = PQNConfig()
+    imitation: ImitationConfig = ImitationConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     aux: dict[str, AuxConfig] = Field(default={})
     eval: EvalConfig = EvalConfig()
@@ -136,6 +111,8 @@ class Config(Section):
             )
         if self.init_checkpoint != "last" and self.init_from is None:
             raise ValueError("init_checkpoint chooses a checkpoint of init_from, which is not set")
+        if self.imitation.dataset and self.algorithm != "imitation":
+            raise ValueError(f"imitation.dataset is set, but algorithm is {self.algorithm}")
         return self
 
     @classmethod
@@ -159,12 +136,16 @@ class Config(Section):
         if mistakes:
             raise UsageError("\n".join(mistakes))
         config._given = given.union(changes) - {"preset"}
-        if config.env.episodes_per_task == 1:
-            return config
-        # An agent can adapt to a task only if it sees what it did, and what that paid.
-        unset = [key for key in FEEDBACK if f"inputs.{key}" not in config.given]
-        shown = {key: getattr(config.inputs, key) or 1 for key in unset}
-        return config.model_copy(update={"inputs": config.inputs.model_copy(update=shown)})
+        implied: dict[str, Any] = {}
+        if config.env.episodes_per_task > 1:  # to adapt, an agent must see its actions and rewards
+            implied |= {key: 1 for key in FEEDBACK if not attrgetter(key)(config)}
+        if config.algorithm == "pqn":  # which is stable without a target network only so
+            implied |= {key: "layer" for key in NORMS if attrgetter(key)(config) == "none"}
+        for key in implied.keys() - config.given:
+            section, name = key.split(".")
+            changed = getattr(config, section).model_copy(update={name: implied[key]})
+            config = config.model_copy(update={section: changed})
+        return config
 
     @classmethod
     def from_file(cls, path: str | PathLike[str]) -> Self:
@@ -195,10 +176,13 @@ class Config(Section):
             return frozenset(flatten(self.model_dump(exclude_unset=True)))
         return self._given
 
+    def env_ids(self) -> dict[str, Any]:
+        """The settings that may name an environment, by key."""
+        return {key: x for key, x in self.flat().items() if setting_of(key).endswith(".id")}
+
     def imports(self) -> dict[str, str]:
         """The settings that are a `package.module:Name`, whose code a run imports."""
-        named = {"env.id", "eval.env.id", *PARTS}
-        names = {key: x for key, x in self.flat().items() if setting_of(key) in named}
+        names = self.env_ids() | {k: x for k, x in self.flat().items() if setting_of(k) in PARTS}
         names |= {f"aux.{name}.kind": aux.kind or name for name, aux in self.aux.items()}
         if len(members := self.core.members()) > 1:
             del names["core.kind"]

@@ -20,7 +20,7 @@ from pydantic import (
 from pydantic.fields import FieldInfo
 
 from gtrxl.built_in import PARTS
-from gtrxl.config.files import KWARGS
+from gtrxl.config.files import KWARGS, MIX
 from gtrxl.config.mistakes import MAX_MISTAKES, unknown_key
 from gtrxl.config.names import name_of
 from gtrxl.errors import UsageError
@@ -118,8 +118,8 @@ def fields(model: type[BaseModel], prefix: str = "") -> dict[str, FieldInfo]:
     for name, field in model.model_fields.items():
         if isinstance(field.default, Section):
             found |= fields(type(field.default), f"{prefix}{name}.")
-        elif name == "aux":
-            found |= fields(get_args(field.annotation)[1], "aux.NAME.")
+        elif name in ("aux", "mix"):
+            found |= fields(get_args(field.annotation)[1], f"{prefix}{name}.NAME.")
         else:
             found[prefix + name] = field
     return found
@@ -127,7 +127,7 @@ def fields(model: type[BaseModel], prefix: str = "") -> dict[str, FieldInfo]:
 
 def setting_of(key: str) -> str:
     """The key in `fields` that a dotted key belongs to."""
-    key = re.sub(r"^aux\.\w+", "aux.NAME", key)
+    key = re.sub(rf"^(aux(?=\.\w)|{MIX})\.[^.]+", r"\1.NAME", key)
     return key[: found.end() - 1] if (found := KWARGS.search(key)) else key
 
 

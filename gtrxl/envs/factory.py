@@ -1,7 +1,7 @@
 """From an id, a function or a JAX environment to a batch of environments."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, closing
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
@@ -13,7 +13,7 @@ import gymnasium
 from gymnasium.vector import SyncVectorEnv
 
 from gtrxl.config.names import import_name
-from gtrxl.envs import foreign, masks, suites
+from gtrxl.envs import foreign, masks, spaces, suites
 from gtrxl.envs import info as infos
 from gtrxl.envs.copies import Copies
 from gtrxl.envs.gym_vector import GymVector, Use, seeded_reset
@@ -22,6 +22,7 @@ from gtrxl.envs.jax_env import JaxEnv, checked
 from gtrxl.envs.lease import Lease, borrowed_by
 from gtrxl.envs.meta import GymEpisodes, JaxEpisodes, return_keys
 from gtrxl.envs.pool import Pool, is_pool
+from gtrxl.envs.privileged import space_of
 from gtrxl.envs.rows import Single, first_agent
 from gtrxl.envs.sandbox import Sandbox
 from gtrxl.envs.spec import Spec
@@ -29,7 +30,7 @@ from gtrxl.envs.vector import VectorEnv
 from gtrxl.errors import UsageError
 
 if TYPE_CHECKING:
-    from gtrxl.config.schema import EnvConfig
+    from gtrxl.config.environment import EnvConfig
 
 EnvLike = str | JaxEnv | gymnasium.vector.VectorEnv | foreign.ParallelGame | Callable[..., Any]
 
@@ -48,6 +49,7 @@ class EnvFactory:
     """An environment that is known to work, from which batches are made."""
 
     spec: Spec
+    keys: tuple[str, ...]  # that could be privileged: of its observation, and numbers in its info
     jax_env: JaxEnv | None = None
     make: Callable[[], Lease] | None = None
     episodes_per_task: int = 1
@@ -98,6 +100,13 @@ class EnvFactory:
                 f"a multiple of {self.agents}, not {size}"
             )
 
+    def require_privileged(self, keys: Iterable[str]) -> None:
+        if missing := [key for key in keys if key not in self.spec.privileged_space.spaces]:
+            raise UsageError(
+                f"the privileged key {missing[0]!r} is in neither the observation nor the info of "
+                f"a reset, whose keys are {list(self.keys)}"
+            )
+
     def scores(self, means: Mapping[str, Any]) -> dict[str, Any]:
         """What follows from the means of `info` over many episodes, as a suite's score does."""
         env = self.jax_env.env if isinstance(self.jax_env, JaxEpisodes) else self.jax_env
@@ -144,8 +153,14 @@ def open_as(options: "EnvConfig", env: EnvLike, kwargs: Mapping[str, Any]) -> En
     return replace(factory, make=make, episodes_per_task=episodes, use=use)
 
 
-def _spec(env: Any, info: Mapping[str, Any], options: "EnvConfig") -> Spec:
-    return Spec.of(env, info, options.action_mask_key, options.num_symbols, options.text_features)
+def _factory(env: Any, info: Mapping[str, Any], options: "EnvConfig", **more: Any) -> EnvFactory:
+    """From an environment's spaces, and the `info` of its reset."""
+    reading = options.num_symbols, options.text_features, options.privileged
+    spec = Spec.of(env, info, options.action_mask_key, *reading)
+    keys = [key for key, _ in spaces.children(spec.whole_observation_space) or ()]
+    keys += [key for key, value in info.items() if space_of(value) is not None]
+    skipped = masks.candidates(spec.mask_key)
+    return EnvFactory(spec, tuple(k for k in keys if type(k) is str and k not in skipped), **more)
 
 
 def _leased(make: Callable[[], Any], borrowed: set[int], episodes: int) -> Lease:
@@ -160,15 +175,15 @@ def _probe(env: Any, options: "EnvConfig") -> EnvFactory:
     if foreign.is_game(env):
         row = foreign.shared_spaces(env)
         info = foreign.checked_reset(env, seed=0)[1].get(first_agent(env)) or {}
-        return EnvFactory(_spec(row, info, options), agents=len(env.possible_agents))
+        return _factory(row, info, options, agents=len(env.possible_agents))
     if not isinstance(env, gymnasium.vector.VectorEnv):
         info = {masks.METHOD: None} if env.has_wrapper_attr(masks.METHOD) else {}
-        return EnvFactory(_spec(env, {**info, **foreign.checked_reset(env, seed=0)[1]}, options))
+        return _factory(env, {**info, **foreign.checked_reset(env, seed=0)[1]}, options)
     row = foreign.single_spaces(stepped := _steppable(env))
     info = infos.by_row(seeded_reset(stepped, range(env.num_envs))[1], env.num_envs)[0]
     info |= {masks.METHOD: None} if foreign.masks_of_rows(env) else {}
     size = None if type(env) is Pool else env.num_envs
-    return EnvFactory(_spec(row, info, options), batched=True, size=size)
+    return _factory(row, info, options, batched=True, size=size)
 
 
 def _steppable(env: Any) -> Any:
@@ -184,7 +199,7 @@ def _open_jax(env: Any, options: "EnvConfig") -> EnvFactory:
     info: dict[str, Any] = {}
     key = jax.ShapeDtypeStruct((2,), "uint32")
     jax.eval_shape(lambda key: info.update(checked("reset", env.reset(key))[1].info), key)
-    spec, own = _spec(env, info, options), env.env if isinstance(env, Gymnax) else env
+    spec, own = _factory(env, info, options).spec, env.env if isinstance(env, Gymnax) else env
     if hasattr(own, masks.METHOD) and spec.mask_key and spec.choices and not spec.mask_in:
         raise UsageError(
             f"an environment in JAX cannot give its masks by a method {masks.METHOD}: put the mask "
@@ -193,7 +208,7 @@ def _open_jax(env: Any, options: "EnvConfig") -> EnvFactory:
         )
     if (episodes := options.episodes_per_task) > 1:
         env = JaxEpisodes(env, episodes)
-    return EnvFactory(_spec(env, info, options), env, episodes_per_task=episodes)
+    return _factory(env, info, options, jax_env=env, episodes_per_task=episodes)
 
 
 def _maker(env: Any, kwargs: Mapping[str, Any]) -> Callable[..., Any]:

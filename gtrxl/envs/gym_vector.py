@@ -5,6 +5,7 @@ from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
+from gymnasium.spaces import Dict
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from gtrxl.envs import info as infos
@@ -32,11 +33,13 @@ class GymVector:
     A row is `idle` in a step that only resets it, and while it waits for its agent.
     """
 
+    pure = False
+
     def __init__(
         self, env: Any, spec: Spec, close: Callable[[], None], use: Use, reported: set[str]
     ):
         self.env, self.spec, self.close, self.use, self.reported = env, spec, close, use, reported
-        self.mode, self.mask_keys = _mode(env), masks.candidates(spec.mask_key)
+        self.mode, self.space = _mode(env), spaces.without_text(spec.whole_observation_space)
         self.ask_masks = masks_of_rows(env) if spec.mask_key == masks.METHOD else None
         self.skipped = BOOKKEEPING if is_pool(env.unwrapped) else ()
 
@@ -45,7 +48,7 @@ class GymVector:
         with self.sandbox:
             self.count = BatchCount(self.env, ask_workers=self.use == "evaluation")
             obs, rows = self._read(*seeded_reset(self.env, seeds))
-            self.ignored = {*self.mask_keys, *self.count.keys, *FINAL_OBS, WAITING}
+            self.ignored = {*self.spec.unlogged, *self.count.keys, *FINAL_OBS, WAITING}
             self.may_idle = self.mode in (None, NEXT_STEP) or WAITING in rows[0]
             self.latest: Infos = [{} for _ in rows]
             self.signs: np.ndarray | None = None  # see `_only_reset`
@@ -68,14 +71,19 @@ class GymVector:
                 obs, rows = self._reset_rows(obs, rows, ended)
             resets_next = ended & (self.mode in (None, NEXT_STEP))
             seen = self._observe(obs, rows, reward, ended | idle, resets_next)
-        if next_obs is not obs:
-            raise_faults(self.spec.faults(next_obs), " at the end of an episode")
-        step = Transition(next_obs, reward, terminated | idle, truncated, logged, recorded)
+        following, hidden = seen.obs, seen.privileged
+        if any_ended:
+            following, hidden = self._split(next_obs, last, terminated | idle)
+            raise_faults(
+                self.spec.faults(following, privileged=hidden), " at the end of an episode"
+            )
+        ends = terminated | idle, truncated
+        step = Transition(following, reward, *ends, logged, recorded, next_privileged=hidden)
         return None, seen, step._replace(idle=idle) if self.may_idle else step
 
     def _read(self, obs: Any, info: Any) -> tuple[Any, Infos]:
         """A copy of the observations, and each row's info."""
-        space, size = self.spec.raw_observation_space, self.env.num_envs
+        space, size = self.spec.whole_observation_space, self.env.num_envs
         if type(self.env) is Copies:
             return spaces.conform_rows(space, obs), list(info)
         return spaces.conform(space, obs, (size,)), infos.by_row(info, size, self.skipped)
@@ -100,8 +108,18 @@ class GymVector:
         elif any(rows):
             spec.find_mask(obs, dict.fromkeys(chain(*rows)))  # refuses one that turns up late
         self.obs, self.idle = obs, idle
-        raise_faults(spec.faults(obs, reward, mask))
-        return Observation(obs, mask, reward, start)
+        obs, hidden = self._split(obs, rows, idle)
+        raise_faults(spec.faults(obs, reward, mask, hidden))
+        return Observation(obs, mask, reward, start, hidden)
+
+    def _split(self, obs: Any, rows: Infos, unread: np.ndarray) -> tuple[Any, Any]:
+        """The actor's observation, and the privileged state, which `unread` rows may lack."""
+        if not (keys := self.spec.privileged_info):
+            return self.spec.split(obs, {})
+        blank = spaces.build(space := Dict(keys), lambda leaf: np.zeros(leaf.shape))
+        filled = (blank | row if lacks else row for row, lacks in zip(rows, unread, strict=True))
+        read = map(self.spec.read_privileged, filled)
+        return self.spec.split(obs, spaces.build(space, lambda _, *x: np.stack(x), *read))
 
     def _check_mode(self, obs: Any, rows: Infos, reward: Any, ended: np.ndarray) -> None:
         """Holds an environment to next-step autoreset, or finds that it resets within the step."""
@@ -133,7 +151,7 @@ class GymVector:
 
     def _flat(self, obs: Any, *columns: np.ndarray) -> np.ndarray:
         """Each row's observation as one vector, followed by `columns`."""
-        parts = (x for _, _, x in spaces.leaves(self.spec.observation_space, obs))
+        parts = (x for _, _, x in spaces.leaves(self.space, obs))
         return np.hstack([x.reshape(len(x), -1) for x in (*parts, *columns)])
 
     def _before_reset(
@@ -153,7 +171,7 @@ class GymVector:
         return self._with(obs, finals) if finals else obs, last
 
     def _with(self, obs: Any, finals: Mapping[int, Any]) -> Any:
-        given = spaces.conform_rows(self.spec.raw_observation_space, list(finals.values()))
+        given = spaces.conform_rows(self.spec.whole_observation_space, list(finals.values()))
         return self._replaced(obs, list(finals), given, ...)
 
     def _replaced(self, obs: Any, rows: Any, other: Any, other_rows: Any) -> Any:
@@ -164,7 +182,7 @@ class GymVector:
             array[rows] = new[other_rows]
             return array
 
-        return spaces.build(self.spec.observation_space, replace, obs, other)
+        return spaces.build(self.space, replace, obs, other)
 
     def _reset_rows(self, obs: Any, rows: Infos, ended: np.ndarray) -> tuple[Any, Infos]:
         options = _Options(reset_mask=ended.copy())

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from gymnasium.spaces import Box
 
 from gtrxl.envs import info as infos
-from gtrxl.envs import masks, spaces
+from gtrxl.envs import spaces
 from gtrxl.envs.jax_env import JaxEnv, TimeStep, checked
 from gtrxl.envs.spec import Spec
 from gtrxl.envs.vector import Observation, Transition
@@ -25,12 +25,13 @@ class JaxVector:
     env: JaxEnv
     spec: Spec
     reported: set[str] = field(default_factory=set, compare=False, repr=False)
+    pure = True
 
     def reset(self, seeds: Any) -> tuple[Any, Observation]:
         def one(seed: Any) -> tuple[Any, Observation]:
             key, reset_key = jax.random.split(jax.random.PRNGKey(seed))
-            state, (obs, mask) = self._begin(reset_key)
-            return (key, state), Observation(obs, mask, jnp.float32(0), jnp.bool(True))
+            state, (obs, mask, hidden) = self._begin(reset_key)
+            return (key, state), Observation(obs, mask, jnp.float32(0), jnp.bool(True), hidden)
 
         return jax.vmap(one)(seeds)
 
@@ -45,6 +46,7 @@ class JaxVector:
                 terminated=_scalar("terminated", result.terminated, bool),
                 truncated=_scalar("truncated", result.truncated, bool),
                 info=self._info(result),
+                next_privileged=seen[2],
             )
             stepped = jax.tree.map_with_path(_typed_like, stepped, state)
             return key, reset_key, (stepped, seen), transition
@@ -52,8 +54,8 @@ class JaxVector:
         action = spaces.build(self.spec.action_space, _typed_action, action)
         keys, reset_keys, rows, transition = jax.vmap(one)(state[0], state[1], action)
         ended = transition.terminated | transition.truncated
-        env_state, (obs, mask) = _replace_where(ended, rows, jax.vmap(self._begin), reset_keys)
-        return (keys, env_state), Observation(obs, mask, transition.reward, ended), transition
+        state, (obs, mask, hidden) = _replace_where(ended, rows, jax.vmap(self._begin), reset_keys)
+        return (keys, state), Observation(obs, mask, transition.reward, ended, hidden), transition
 
     def close(self) -> None:
         pass
@@ -64,12 +66,14 @@ class JaxVector:
         return state, self._seen(first)
 
     def _info(self, step: TimeStep) -> dict[str, jax.Array]:
-        flat = infos.flatten(step.info, masks.candidates(self.spec.mask_key), jnp)
+        flat = infos.flatten(step.info, self.spec.unlogged, jnp)
         return {key: jnp.float32(x) for key, x in infos.loggable(flat, self.reported).items()}
 
-    def _seen(self, step: TimeStep) -> tuple[Any, Any]:
-        obs = spaces.conform(self.spec.raw_observation_space, step.obs, xp=jnp)
-        return obs, self.spec.find_mask(obs, step.info, jnp)
+    def _seen(self, step: TimeStep) -> tuple[Any, Any, Any]:
+        """The observation, the mask and the privileged state."""
+        whole = spaces.conform(self.spec.whole_observation_space, step.obs, xp=jnp)
+        obs, hidden = self.spec.split(whole, self.spec.read_privileged(step.info, jnp))
+        return obs, self.spec.find_mask(obs, step.info, jnp), hidden
 
 
 def _replace_where(ended: Any, rows: PyTree, begin: Callable[[Any], PyTree], keys: Any) -> PyTree:

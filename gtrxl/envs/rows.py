@@ -30,8 +30,8 @@ class Rows(ABC):
     """
 
     def __init__(self, env: Any, spec: Spec, close: Callable[[], None] = lambda: None):
-        self.env, self.close, self.mask_keys = env, close, masks.candidates(spec.mask_key)
-        self.ignored = {*self.mask_keys, *stats_keys(env)}
+        self.env, self.close, self.ignored = env, close, spec.unlogged | stats_keys(env)
+        self.read_keys = (*masks.candidates(spec.mask_key), *spec.privileged_info)
 
     def reset(self, seed: int) -> list[Seen]:
         self.bits = np.random.MT19937(seed)
@@ -46,12 +46,12 @@ class Rows(ABC):
     def _reset(self, **seed: int) -> list[Seen]: ...
 
     def _copied(self, obs: Any, info: Mapping[str, Any]) -> Seen:
-        """Copies, as a buffer may be used again. Of `info`, only the numbers and the mask."""
+        """Copies, as a buffer may be used again. Of `info`, the numbers and what is read."""
         obs = obs.copy() if type(obs) is np.ndarray else deepcopy(obs)
         if not info:
             return obs, {}
-        mask = {key: deepcopy(info[key]) for key in self.mask_keys if key in info}
-        return obs, infos.flatten(info, self.ignored) | mask
+        read = {key: deepcopy(info[key]) for key in self.read_keys if key in info}
+        return obs, infos.flatten(info, self.ignored) | read
 
 
 class Single(Rows):

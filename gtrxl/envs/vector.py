@@ -13,10 +13,14 @@ class Observation(NamedTuple):
     mask: Any  # [B, options], or None
     reward: Any  # [B], of the step before
     episode_start: Any  # [B]
+    privileged: Any = None  # by key: what the actor never gets
 
 
 class Episodes(NamedTuple):
-    """Where episodes ended, and their returns and lengths so far; NaN and 0 where unknown."""
+    """Where episodes ended, and their returns and lengths so far; NaN and 0 where unknown.
+
+    In a mixture, the length is -1 in the rows of a task that keeps no count.
+    """
 
     ended: Any
     total: Any
@@ -33,6 +37,7 @@ class Transition(NamedTuple):
     info: Mapping[str, Any]  # numbers [B]: the latest in the episode, or NaN
     recorded: Episodes | None = None  # the environment's own count, at every step or at none
     idle: Any = None  # [B]: the row only reset or waited. It reads as an episode of one step
+    next_privileged: Any = None
 
 
 class VectorEnv(Protocol):
@@ -40,6 +45,10 @@ class VectorEnv(Protocol):
 
     @property
     def spec(self) -> Spec: ...
+
+    @property
+    def pure(self) -> bool:
+        """Whether `reset` and `step` can be compiled."""
 
     def reset(self, seeds: Any) -> tuple[Any, Observation]:
         """From one uint32 seed for each row to the state and the first observation."""

@@ -12,24 +12,28 @@ from typing import Any
 import jax
 
 from gtrxl.agents.agent import Agent, describe_size
-from gtrxl.agents.player import Player, as_row
+from gtrxl.agents.player import Player, as_rows
+from gtrxl.config.environment import EvalConfig
 from gtrxl.console import say
 from gtrxl.errors import DivergedError, Interrupted, UsageError
 from gtrxl.runs.checkpoints import as_checkpoint, restore
+from gtrxl.runs.curriculum import last_stage, next_stage
 from gtrxl.runs.loggers import Loggers
 from gtrxl.runs.progress import ProgressBar
 from gtrxl.runs.run import Run
 from gtrxl.signals import Stop, deferred_signals
 from gtrxl.storage.files import Claim
-from gtrxl.storage.folder import SCORE, Record
-from gtrxl.storage.history import Entry, same_task
-from gtrxl.storage.metrics import Row, as_arrays
+from gtrxl.storage.folder import Record
+from gtrxl.storage.history import Entry, same_task, score_key
+from gtrxl.storage.metrics import HELD_OUT, Row, as_arrays
 from gtrxl.storage.writer import Writer
+from gtrxl.training.demonstrations import Demonstrations
 from gtrxl.training.devices import is_first_host, largest_of_hosts
 from gtrxl.training.learning import State
 from gtrxl.training.trainer import Trainer
 
 Callback = Callable[[Row, Agent], Any]
+HELD_OUT_EVERY = 10
 
 
 @dataclass
@@ -52,6 +56,18 @@ class Loop:
         self.logger = Loggers(config, given, self.record.folder, self.update * config.batch_size)
         if self.callback is not None:
             _require_callback(self.callback)
+        if config.env.curriculum.values:
+            self.trainer.enter(last_stage(config.env.curriculum, self.record.rows))
+        if config.eval.metric != EvalConfig().metric and not self._every:
+            raise UsageError(
+                "eval.metric is set, but eval.every is 0, so nothing would be evaluated"
+            )
+
+    @property
+    def _every(self) -> int:
+        """Updates between evaluations. Imitation always reports its held-out loss."""
+        imitates = isinstance(self.trainer.source, Demonstrations)
+        return self.trainer.config.eval.every or HELD_OUT_EVERY * imitates
 
     @property
     def done(self) -> bool:
@@ -69,8 +85,8 @@ class Loop:
                         stop.signal = asked
                         break
                     with stop.at_once(jax.process_count() == 1):  # hosts must stop together
-                        started = time.monotonic()
-                        state, metrics = jax.block_until_ready(self.trainer.step(self.state))
+                        started, state = time.monotonic(), self._at_next_stage()
+                        state, metrics = jax.block_until_ready(self.trainer.step(state))
                     going = self.advance(stop, state, metrics, time.monotonic() - started)
             except KeyboardInterrupt:
                 stop.signal = stop.signal or signal.SIGINT
@@ -92,11 +108,11 @@ class Loop:
             else:
                 self.state = restore(trainer, record.last, same_task(record.task, self.stretch))
             self.agent = trainer.agent(self.state)
-            if config.eval.every:
-                factory = trainer.eval_factory
+            self.players = {}
+            for name, factory in trainer.source.evaluation.items() if config.eval.every else ():
                 workers = config.env.async_workers and not (factory.jax_env or factory.batched)
                 how = config.eval.num_episodes, config.rollout.num_envs, workers
-                self.player = stack.enter_context(closing(Player(factory, *how)))
+                self.players[name] = stack.enter_context(closing(Player(factory, *how)))
         self.writer = Writer(record, self.claim)
         self.save()
         if not self.done:
@@ -114,7 +130,7 @@ class Loop:
             row = self._row(agent, metrics, seconds)
         self.writer.append(row)
         self.state, self.agent, self.update = state, agent, self.update + 1
-        is_best = SCORE in row and largest_of_hosts(self.writer.best == self.update)
+        is_best = self._evaluates(self.update) and largest_of_hosts(self.writer.best == self.update)
         is_due = self.run_dir and self.update % config.checkpoint_every == 0
         if is_best or is_due or self.record.asks_for(self.update):
             self.save()
@@ -130,11 +146,41 @@ class Loop:
         row: Row = {"global_step": update * config.batch_size}
         row |= {key: x.item() for key, x in jax.device_get(metrics).items() if key not in row}
         row["charts/SPS"] = config.batch_size / seconds
-        every = config.eval.every
-        if every and (update in (1, config.num_updates) or update % every == 0):
-            how = config.seed, config.eval.deterministic, config.eval.max_steps
-            row |= as_row(self.player.evaluate(agent.model, agent.variables, *how))
+        row |= self._evaluation(agent, update) if self._evaluates(update) else {}
         return row | {"time/elapsed": time.monotonic() - self.began}
+
+    def _evaluates(self, update: int) -> bool:
+        ends = 1, self.trainer.config.num_updates
+        return self._every > 0 and (update in ends or update % self._every == 0)
+
+    def _evaluation(self, agent: Agent, update: int) -> Row:
+        config, source = self.trainer.config, self.trainer.source
+        how = config.seed, config.eval.deterministic, config.eval.max_steps
+        results = {
+            name: player.evaluate(agent.model, agent.variables, *how)
+            for name, player in self.players.items()
+        }
+        row = as_rows(results) if results else {}
+        if isinstance(source, Demonstrations) and len(source.held_out):
+            row[HELD_OUT] = source.held_out_loss(agent.model, agent.variables)
+        is_chosen = config.eval.metric != EvalConfig().metric
+        is_whole = not any(result.cut_off for result in results.values())
+        if update == 1 and is_chosen and is_whole and score_key(self.stretch) not in row:
+            known = ", ".join(key.removeprefix("eval/") for key in row)
+            raise UsageError(
+                f"eval.metric is {config.eval.metric!r}, but an evaluation has {known}"
+            )
+        return row
+
+    def _at_next_stage(self) -> State:
+        """The state; with new episodes, if the curriculum moves on."""
+        if not (curriculum := self.trainer.config.env.curriculum).values:
+            return self.state
+        stage = largest_of_hosts(next_stage(curriculum, self.record.rows))
+        if stage == self.trainer.stage:
+            return self.state
+        self.trainer.enter(stage)
+        return self.trainer.restart(self.state)
 
     def save(self) -> None:
         if self.update not in self.record.held:

@@ -21,19 +21,20 @@ class Parts(NamedTuple):
     optimizer: Any = None
     algorithm: Any = None
     aux: Mapping[str, Any] | None = None
+    init_from: Any = None
+    episodes: Any = None
 
     def passed(self) -> dict[str, Any]:
         """By name, with each auxiliary loss as aux.NAME."""
-        named = self._asdict() | {"aux": None} | by_key(self.aux)
+        named = self._asdict() | {"aux": None, "init_from": None} | by_key(self.aux)
         return {name: part for name, part in named.items() if part is not None}
 
     def with_imports(self, config: Config) -> dict[str, Any]:
         """Those passed in code, and by its key each that the config names, but the loggers."""
-        found = self.passed()
+        found = self._replace(episodes=None).passed()  # those have a hash of their own
         if isinstance(self.env, str):
             config = config.updated({"env.id": found.pop("env")})
-        ids = {"env.id": config.env.id, "eval.env.id": config.eval.env.id}
-        for key, name in (ids | config.imports()).items():
+        for key, name in (config.env_ids() | config.imports()).items():
             is_replaced = key in found or key.rpartition(".")[0] in found
             if name and not (is_replaced or key.startswith("loggers")):
                 with suppress(UsageError):  # if the run needs it, the trainer will say why not

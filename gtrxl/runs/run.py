@@ -13,6 +13,7 @@ import numpy as np
 
 from gtrxl.agents.agent import Agent
 from gtrxl.agents.build import NetworkLike, build_model
+from gtrxl.agents.weights import VARIABLES
 from gtrxl.config.names import forbidding
 from gtrxl.config.schema import Config
 from gtrxl.envs import Spec
@@ -22,10 +23,8 @@ from gtrxl.storage.checkpoint import Checkpoint
 from gtrxl.storage.files import PathLike
 from gtrxl.storage.folder import Record, existing, read_record
 from gtrxl.storage.history import on_last_task
-from gtrxl.storage.metrics import Metrics, as_arrays, final_return
+from gtrxl.storage.metrics import HELD_OUT, Metrics, as_arrays, final_return
 from gtrxl.storage.writer import write_copy
-
-VARIABLES = "learner/variables/"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -66,7 +65,7 @@ class Run:
         if not (same_weights and self.config == self.agent.config == record.config):
             raise UsageError(
                 "this run's agent or config was replaced, but its metrics and its optimiser's "
-                "state are of the one that it trained. Use the run as it was"
+                "state are of the one that it trained. Use the run as it was, or agent.save"
             )
         if self.run_dir is None:
             record = replace(record, folder=None, updates=set(record.held))
@@ -85,10 +84,14 @@ class Run:
     def __repr__(self) -> str:
         steps = self.metrics.get("global_step", [0])[-1]
         where = f", in {self.run_dir}" if self.run_dir else ""
-        return (
-            f"Run({self.config.env.id or 'own environment'}: {self.status} at {steps:,} steps, "
-            f"final return {self.final_return:.4g}{where})"
+        name, score = (
+            self.config.env.name or "own environment",
+            f"final return {self.final_return:.4g}",
         )
+        if HELD_OUT in self.metrics:
+            losses = self.metrics[HELD_OUT]
+            score = f"held-out loss {losses[~np.isnan(losses)][-1]:.4g}"
+        return f"Run({name}: {self.status} at {steps:,} steps, {score}{where})"
 
     def _repr_markdown_(self) -> str:
         return f"`{self!r}`\n\n`{self.agent!r}`\n\n{self.config._repr_markdown_()}"

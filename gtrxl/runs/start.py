@@ -8,7 +8,9 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 from pathlib import Path
 from typing import Any, Literal
 
+from gtrxl.agents.agent import Agent
 from gtrxl.agents.build import NetworkLike
+from gtrxl.agents.weights import VARIABLES
 from gtrxl.config.names import label_of
 from gtrxl.config.schema import Config
 from gtrxl.envs import Spec
@@ -22,6 +24,7 @@ from gtrxl.storage import folder
 from gtrxl.storage.files import Claim, PathLike, claim
 from gtrxl.storage.folder import Record
 from gtrxl.storage.history import Entry, same_task, stretch
+from gtrxl.training.demonstrations import Demonstrations
 from gtrxl.training.devices import is_first_host
 from gtrxl.training.optimizers import OptimizerLike
 from gtrxl.training.settings import AlgorithmLike
@@ -40,6 +43,7 @@ def train(
     optimizer: OptimizerLike | None = None,
     algorithm: AlgorithmLike | None = None,
     aux: Mapping[str, Any] | None = None,
+    init_from: Agent | PathLike | None = None,
     loggers: Sequence[Any] = (),
     callback: Callback | None = None,
     progress: bool = True,
@@ -57,11 +61,12 @@ def train(
             or an optimiser, which then keeps its own rate. Gradients are clipped before it.
         algorithm: a subclass of `gtrxl.algorithms.Algorithm`, or an instance of one.
         aux: auxiliary losses by name, as Flax modules or their classes. `aux.NAME.weight` applies.
+        init_from: an agent, a run or a folder to start from, in place of the setting.
         loggers: objects with `open(config)`, `log(row)` and `close()`, or their classes.
         callback: called with each update's metrics and agent. Returning False stops the run.
         progress: show the parameter counts and a progress bar.
     """
-    parts = Parts(env, network, optimizer, algorithm, aux)
+    parts = Parts(env, network, optimizer, algorithm, aux, init_from)
     watchers = {"loggers": loggers, "callback": callback, "progress": progress}
     with starting(config, run_dir, parts, **watchers) as loop:
         return loop.run()
@@ -76,6 +81,7 @@ def resume(
     optimizer: OptimizerLike | None = None,
     algorithm: AlgorithmLike | None = None,
     aux: Mapping[str, Any] | None = None,
+    episodes: Any = None,
     loggers: Sequence[Any] = (),
     callback: Callback | None = None,
     progress: bool = True,
@@ -90,10 +96,11 @@ def resume(
 
     Args:
         total_timesteps: a new total. Each schedule is stretched to it.
+        episodes: what `imitate` was given, unless that was a Minari dataset's id.
         allow_import: import a `package.module:Name` that the folder names. That runs its code.
         check_memory, num_devices: replace the config's, for another machine.
     """
-    parts = Parts(env, network, optimizer, algorithm, aux)
+    parts = Parts(env, network, optimizer, algorithm, aux, episodes=episodes)
     watchers = {"loggers": loggers, "callback": callback, "progress": progress}
     changes = {
         "total_timesteps": total_timesteps,
@@ -137,6 +144,10 @@ def resuming(
         env_kwargs = record.config.env.kwargs
         record.config = record.config.updated({k: x for k, x in changes.items() if x is not None})
         if last := record.last:
+            if all(name.startswith(VARIABLES) for name in last.arrays):
+                raise UsageError(
+                    f"{path} holds a saved agent, not a run: start from it by init_from"
+                )
             require_parts(last.own_parts, dict.fromkeys(last.own_parts) | parts.passed())
             _require_same_steps(record)
             record.config = _on_env(env, record, last.own_parts)
@@ -166,6 +177,8 @@ def _loop(record: Record, path: Path | None, parts: Parts, **watchers: Any) -> I
         record.config = trainer.config
         if record.last is None and trainer.inherited:  # this refuses an init_from that is unfit
             code["init_from"] = fingerprint(trainer.inherited)
+        if isinstance(trainer.source, Demonstrations):
+            code["episodes"] = trainer.source.dataset.digest
         for earlier in record.history:  # the source may be gone by now, or have trained on
             if weights := earlier.get("own_code", {}).get("init_from"):
                 code.setdefault("init_from", weights)

@@ -18,12 +18,11 @@ from gtrxl.formats import runs
 from gtrxl.storage import checkpoint
 from gtrxl.storage.checkpoint import Checkpoint, read
 from gtrxl.storage.files import PathLike
-from gtrxl.storage.history import Entry, on_last_task, read_history, stretch, stretches
+from gtrxl.storage.history import Entry, on_last_task, read_history, score, stretch, stretches
 from gtrxl.storage.metrics import Metrics, Row, as_arrays
 
 CONFIG, METRICS = "config.json", "metrics.jsonl"
 CHECKPOINTS, LOCK = "checkpoints", ".lock"
-SCORE = "eval/episodic_return"
 _ALWAYS = {"global_step", "charts/episodic_return", "charts/episodes", "time/elapsed"}
 
 
@@ -77,9 +76,10 @@ class Record:
     def scores(self, task: Entry, among: Container[int]) -> list[tuple[float, int]]:
         """The score and number of those updates that were trained and evaluated as in `task`."""
         size = self.batch_size
-        rows = [row for row in self.rows if SCORE in row and row["global_step"] // size in among]
+        rows = [x for x in self.rows if x["global_step"] // size in among]
+        rows = [x for x in rows if not math.isnan(score(x, task))]
         rows = on_last_task(rows, self.history, size, task)
-        return [(x[SCORE], int(x["global_step"]) // size) for x in rows if not math.isnan(x[SCORE])]
+        return [(score(x, task), int(x["global_step"]) // size) for x in rows]
 
     def best(self, task: Entry) -> int | None:
         """The checkpoint with the highest score on that task; of equals, the latest."""

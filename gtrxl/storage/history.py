@@ -1,6 +1,7 @@
 """A run's history: an entry for each stretch of training, and one where it diverged."""
 
 import json
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -37,6 +38,18 @@ def stretches(history: Sequence[Entry], update: int) -> Iterator[tuple[Entry, ra
             update = start
 
 
+def score_key(task: Entry) -> str:
+    """The metric by which a stretch chooses its best checkpoint."""
+    metric = task.get("eval", {}).get("metric", "episodic_return")
+    return f"eval/{metric.removeprefix('eval/')}"
+
+
+def score(row: Row, task: Entry) -> float:
+    """Higher is better. NaN if the update was not evaluated."""
+    sign = -1 if task.get("eval", {}).get("minimize") else 1
+    return sign * row.get(score_key(task), math.nan)
+
+
 def same_task(one: Entry, other: Entry, evaluation: bool = False) -> bool:
     """Whether two stretches had one task, and if asked one evaluation, by what both recorded."""
     for section in ("env", "eval") if evaluation else ("env",):
@@ -44,7 +57,11 @@ def same_task(one: Entry, other: Entry, evaluation: bool = False) -> bool:
         if any(ours[key] != theirs[key] for key in (ours.keys() & theirs) - _NO_PART_OF_A_TASK):
             return False
     if "own_code" in one and "own_code" in other and one.get("python") == other.get("python"):
-        mark, keys = "own_code", ["env", "env.id", *["eval.env.id"] * evaluation]
+        starts = ("env", "episodes", *["eval.env"] * evaluation)
+        mark, keys = (
+            "own_code",
+            [k for k in one["own_code"] | other["own_code"] if k.startswith(starts)],
+        )
     else:  # hashes of bytecode say nothing across versions of Python, so names must do
         mark, keys = "own_parts", ["env"]
     ours, theirs = ([entry.get(mark, {}).get(key, "") for key in keys] for entry in (one, other))

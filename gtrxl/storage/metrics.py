@@ -1,7 +1,7 @@
 """Rows of metrics: one for each update."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ Row = dict[str, float]
 Metrics = dict[str, np.ndarray]
 
 RETURN, LENGTH = "charts/episodic_return", "charts/episodic_length"
+STAGE, HELD_OUT = "charts/stage", "eval/held_out_loss"
 _SO_FAR = {RETURN: "charts/running_return", LENGTH: "charts/running_length"}
 _OVER_EPISODES = ("charts/episodic_", "charts/return_episode_", "info/")
 
@@ -32,10 +33,21 @@ def is_over_episodes(key: str) -> bool:
     return key.startswith(_OVER_EPISODES)
 
 
+def episodes_of(key: str, logged: Container[str]) -> str:
+    """The key that counts the episodes behind `key`: those of its task, in a mixture."""
+    own = f"charts/episodes/{key.rpartition('/')[2]}"
+    return own if own in logged and key.count("/") > 1 else "charts/episodes"
+
+
 def weighted(metrics: Metrics, key: str) -> tuple[np.ndarray, np.ndarray]:
-    """Each update's weight in a mean over updates, and its value times that weight."""
+    """Each update's weight in a mean over updates, and its value times that weight.
+
+    Each stage of a curriculum is another task, so only the episodes of the latest count.
+    """
     known = np.isfinite(values := metrics[key])
-    weights = np.where(known, metrics["charts/episodes"] if is_over_episodes(key) else 1, 0)
+    weights = np.where(known, metrics[episodes_of(key, metrics)] if is_over_episodes(key) else 1, 0)
+    if STAGE in metrics and is_over_episodes(key):
+        weights = weights * (metrics[STAGE] == metrics[STAGE][-1])
     return weights, weights * np.where(known, values, 0)
 
 

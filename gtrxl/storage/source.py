@@ -10,11 +10,13 @@ from gtrxl.storage.checkpoint import Checkpoint
 from gtrxl.storage.folder import read_record
 
 SHAPING = ("inputs.", "encoder.", "core.", "actor_critic.", "network")
-SHAPING_SPACES = ("env.num_symbols", "env.text_features")
+SHAPING_SPACES = ("env.num_symbols", "env.text_features", "env.privileged")
 ONLY_SPEED = ("core.remat", "core.implementation")
 
+Source = tuple[Config, Checkpoint]
 
-def read_source(config: Config) -> tuple[Config, Checkpoint]:
+
+def read_source(config: Config) -> Source:
     """The config and the chosen checkpoint of `init_from`."""
     try:
         source = read_record(str(config.init_from)).at(config.init_checkpoint)
@@ -25,31 +27,33 @@ def read_source(config: Config) -> tuple[Config, Checkpoint]:
     return source.config, source.last
 
 
-def with_source(config: Config, own_network: bool = False) -> Config:
-    """With what shapes the network taken from `init_from`, unless it was given.
+def with_source(config: Config, own_network: bool = False, agent: Source | None = None) -> Config:
+    """With what shapes the network taken from an `agent` or `init_from`, unless it was given.
 
     A stored config has given every setting, so resuming does not need the source.
     """
     ours = _shaping(config)
-    if config.init_from is None or ours.keys() <= config.given:
+    if not (agent or config.init_from) or ours.keys() <= config.given:
         return config
-    source, checkpoint = read_source(config)
+    source, checkpoint = agent or read_source(config)
     if "network" in checkpoint.own_parts and not (own_network or "network" in config.given):
         raise UsageError(
-            f"init_from, {config.init_from}, was trained with its own network=; pass the same "
-            "one, or network=gtrxl.build_network for the usual one"
+            f"init_from, {config.init_from or 'the agent'}, was trained with its own network=; "
+            "pass the same one, or network=gtrxl.build_network for the usual one"
         )
     theirs = _shaping(source)
     if '"Text"' not in json.dumps(checkpoint.spec):  # it saw no text, so it has no say in that
         del theirs["env.text_features"]
     if config.env.episodes_per_task > 1 and source.env.episodes_per_task == 1:  # RL² needs them
-        theirs |= {f"inputs.{key}": ours[f"inputs.{key}"] for key in FEEDBACK}
+        theirs |= {key: ours[key] for key in FEEDBACK}
     if own_network:
         del theirs["network"]
     given = {key: value for key, value in ours.items() if key in config.given}
     merged = config.updated(merge(theirs, given))
     for key, name in merged.imports().items():
-        if name not in config.imports().values():  # a folder may come from someone else
+        if (
+            not agent and name not in config.imports().values()
+        ):  # a folder may come from someone else
             raise UsageError(
                 f"the {key} of init_from, {config.init_from}, is {name}, and importing that would "
                 f"run its code. Set {key}, to that if you trust the folder"

@@ -12,8 +12,8 @@ from gtrxl.errors import UsageError
 from gtrxl.storage import checkpoint, folder
 from gtrxl.storage.checkpoint import Checkpoint
 from gtrxl.storage.files import Claim, claim, naming, sync_folder, write_file
-from gtrxl.storage.folder import CHECKPOINTS, CONFIG, LOCK, METRICS, SCORE, Record, as_line
-from gtrxl.storage.history import HISTORY, Entry
+from gtrxl.storage.folder import CHECKPOINTS, CONFIG, LOCK, METRICS, Record, as_line
+from gtrxl.storage.history import HISTORY, Entry, score
 from gtrxl.storage.metrics import Row
 
 
@@ -23,7 +23,7 @@ class Writer:
     def __init__(self, record: Record, claim: Claim | None):
         self.record, self._claim = record, claim
         self.best: int | None = None  # the update with the highest score on the present task
-        self._score = -math.inf
+        self._score, self._task = -math.inf, Entry()
         self._spare = record.updates - record.kept()  # may go, once neither recent nor best
         lines = b"".join(map(as_line, record.rows))
         self._digest = hashlib.sha256(lines)
@@ -36,6 +36,7 @@ class Writer:
     def begin(self, stretch: Entry) -> None:
         """Only scores of the same task and evaluation compete with those of this stretch."""
         self.note(stretch)
+        self._task = stretch
         if scores := self.record.scores(stretch, self.record.updates):
             self._score, self.best = max(scores)
             self._spare.add(self.best)
@@ -48,8 +49,8 @@ class Writer:
         self._append(METRICS, line := as_line(row))
         self._digest.update(line)
         self.record.rows.append(row)
-        if row.get(SCORE, math.nan) >= self._score:
-            self._score, self.best = row[SCORE], int(row["global_step"]) // self.record.batch_size
+        if (found := score(row, self._task)) >= self._score:
+            self._score, self.best = found, int(row["global_step"]) // self.record.batch_size
 
     def save(self, new: Checkpoint) -> None:
         record, new = self.record, new._replace(metrics_digest=self._digest.hexdigest())

@@ -230,6 +230,6 @@ class StudyFile:
 
     def config(self, task: str | None, changes: Settings) -> Config:
         config = self.defaults.config(self.settings(task, changes))
-        if config.env.id is None:
+        if not (config.env.name or config.imitation.dataset):
             raise UsageError("env.id is not set")
         return config

@@ -44,6 +44,8 @@ SEARCH, DRAWS, SAMPLES, WINNERS = "search", "draws.json", "tuning.csv", "winners
 
 _NUMBERS = ("final_return", "num_params", "steps", "seconds", "steps_per_second")
 
+_SAME_EVALUATION = ("eval.every", "eval.num_episodes", "eval.metric", "eval.minimize")
+
 T = TypeVar("T")
 
 
@@ -73,12 +75,19 @@ class Entry:
         words = [f"{key}={value!r}" for key, value in sorted(env.kwargs.items())]
         if env.episodes_per_task > 1:
             words.append(f"episodes_per_task={env.episodes_per_task}")
-        name = parts.get("env") or parts.get("env.id") or env.id or "own environment"
+        words += [
+            f"{key.removeprefix('env.')}={value!r}"
+            for key, value in sorted({**trial.config.changed(), **parts}.items())
+            if key.startswith("env.mix.")
+        ]
+        if env.curriculum.argument:
+            words.append(f"{env.curriculum.argument} up to {env.curriculum.values[-1]!r}")
+        name = parts.get("env") or parts.get("env.id") or env.name or "own environment"
         label = f"{name} ({', '.join(words)})" if words else name
         evaluation = ", ".join(
             f"{key}={value!r}"
             for key, value in sorted({**trial.config.changed(), **parts}.items())
-            if key.startswith("eval.") and key not in ("eval.every", "eval.num_episodes")
+            if key.startswith("eval.") and key not in _SAME_EVALUATION
         )
         same = trial.name, trial.variant, trial.seed, trial.sample, trial.settings
         return cls(*same, label, trial.task, evaluation)

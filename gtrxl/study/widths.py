@@ -69,7 +69,7 @@ def _spec(config: Config) -> "Spec":
 
     with (
         jax.default_device("cpu"),  # a GPU's memory is for the workers
-        closing(open_as(config.env, str(config.env.id), config.env.kwargs)) as factory,
+        closing(open_as(config.env, *next(iter(config.env.tasks().values())))) as factory,
     ):
         return factory.spec
 

@@ -69,15 +69,18 @@ class CartPole:
     def reset(self, key: jax.Array) -> tuple[_CartPoleState, TimeStep]:
         x, velocity, angle, spin = jax.random.uniform(key, (4,), jnp.float32, -0.05, 0.05)
         state = _CartPoleState(x, velocity, angle, spin, jnp.int32(0))
-        return state, time_step(self._observe(state))
+        return state, time_step(self._observe(state), **self._hidden(state))
 
     def step(
         self, key: jax.Array, state: _CartPoleState, action: jax.Array
     ) -> tuple[_CartPoleState, TimeStep]:
         state = _push_cart(state, force=jnp.where(action == 1, 10.0, -10.0))
         failed = (jnp.abs(state.x) > _MAX_X) | (jnp.abs(state.angle) > _MAX_TILT)
-        step = time_step(self._observe(state), 1.0, terminated=failed, truncated=state.time >= 500)
-        return state, step
+        ends = failed, state.time >= 500
+        return state, time_step(self._observe(state), 1.0, *ends, **self._hidden(state))
+
+    def _hidden(self, state: _CartPoleState) -> dict[str, jax.Array]:
+        return {}
 
     def _observe(self, state: _CartPoleState) -> jax.Array:
         return jnp.stack([state.x, state.velocity, state.angle, state.spin])
@@ -91,6 +94,9 @@ class StatelessCartPole(CartPole):
 
     def _observe(self, state: _CartPoleState) -> jax.Array:
         return jnp.stack([state.x, state.angle])
+
+    def _hidden(self, state: _CartPoleState) -> dict[str, jax.Array]:
+        return {"velocity": state.velocity, "spin": state.spin}
 
 
 @dataclass(frozen=True)
@@ -106,7 +112,7 @@ class StatelessPendulum:
     def reset(self, key: jax.Array) -> tuple[_PendulumState, TimeStep]:
         half_turns, spin = jax.random.uniform(key, (2,), jnp.float32, -1.0, 1.0)
         state = _PendulumState(math.pi * half_turns, spin, jnp.int32(0))
-        return state, time_step(self._observe(state))
+        return state, time_step(self._observe(state), spin=state.spin)
 
     def step(
         self, key: jax.Array, state: _PendulumState, action: jax.Array
@@ -114,7 +120,8 @@ class StatelessPendulum:
         torque = jnp.clip(action[0], -_MAX_TORQUE, _MAX_TORQUE).astype(jnp.float32)
         cost = state.angle**2 + 0.1 * state.spin**2 + 0.001 * torque**2
         state = _swing(state, torque)
-        return state, time_step(self._observe(state), -cost, truncated=state.time >= 200)
+        over = state.time >= 200
+        return state, time_step(self._observe(state), -cost, truncated=over, spin=state.spin)
 
     def _observe(self, state: _PendulumState) -> jax.Array:
         return jnp.stack([jnp.cos(state.angle), jnp.sin(state.angle)])

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from gymnasium.spaces import Box
 
-from gtrxl.config.schema import EnvConfig
+from gtrxl.config.environment import EnvConfig
 from gtrxl.envs import JaxEnv, Spec, TimeStep, masks, spaces
 from gtrxl.envs.factory import EnvLike, open_as
 from gtrxl.envs.foreign import checked_reset, checked_step, is_game

@@ -100,8 +100,12 @@ class AuxLosses:
         if (features := self.model.step_shapes["features"]) is None:
             raise UsageError(f"aux.{name} reads the network's features, and it returns none")
 
+        views = dict(self.modules[name].views)
+        hidden = any(view.column.endswith("privileged") for view in views.values())
+        if hidden and not self.model.spec.privileged_space:
+            raise UsageError(f"aux.{name} reads the privileged state, but env.privileged is empty")
+
         def example() -> dict[str, Window]:
-            views = dict(self.modules[name].views)
             steps = self.model.blank_trajectory(views, 1, 1)
             return make_sequences(steps, views, plan_sequences(steps, seq_len=1), ()).inputs
 

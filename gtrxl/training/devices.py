@@ -21,13 +21,15 @@ ROWS, WHOLE = PartitionSpec(AXIS), PartitionSpec()
 
 
 class Devices:
-    """A mesh of `wanted` devices, for so many rows and a minibatch of so many sequences.
+    """A mesh of `wanted` devices, for so many `rows`, or blocks of them, and such a minibatch.
 
     With one, every method does the plain thing.
     """
 
     def __init__(self, wanted: int | str, rows: int, sequences: float, seq_len: int):
         count = _fastest(rows, sequences, seq_len) if wanted == "auto" else int(wanted)
+        if rows % count:  # the config has checked the rows themselves
+            raise UsageError(f"num_devices ({count}) must divide the rows of each task of env.mix")
         _split_cpu(count)
         found = jax.devices()
         if count > len(found) or (jax.process_count() > 1 and count != len(found)):

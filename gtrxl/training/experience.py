@@ -1,6 +1,7 @@
 """What the trainer adds to a rollout: sums over episodes, the rewards' scale and bootstraps."""
 
 from collections.abc import Callable, Mapping
+from operator import itemgetter
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -10,11 +11,12 @@ from jax import Array
 from gtrxl.agents.model import Model
 from gtrxl.data import Trajectory
 from gtrxl.data.views import INFO
-from gtrxl.masks import PyTree, blank_out
+from gtrxl.masks import PyTree, blank_out, select
 from gtrxl.nn.norms import Moments
 from gtrxl.storage.metrics import mean_where
 from gtrxl.training.budget import chunk_size
 
+ENDS = ("terminated", "truncated", "recorded", "idle")  # the columns that say where episodes end
 Scores = Callable[[Mapping[str, Any]], dict[str, Any]]
 
 
@@ -47,13 +49,15 @@ class EpisodeSums(NamedTuple):
         return last, jax.tree.map(jnp.transpose, each)
 
 
-def episode_metrics(steps: Mapping[str, Any], sums: EpisodeSums) -> dict[str, Array]:
+def episode_metrics(_: str, steps: Mapping[str, Any], sums: EpisodeSums) -> dict[str, Array]:
     """Means over the episodes that ended, NaN if none did; and over those that go on, so far.
 
     The environment's own count wins.
     """
     ended = _ends(steps)
-    _, total, length = steps["recorded"] or (None, sums.total, sums.length)
+    total, length = sums.total, sums.length
+    if recorded := steps["recorded"]:
+        total, length = select(recorded.length < 0, (total, length), recorded[1:])
     going = ~(ended | steps["terminated"] | steps["truncated"])[:, -1]
     idle = {} if steps["idle"] is None else {"charts/idle_steps": steps["idle"].sum()}
     return idle | {
@@ -65,13 +69,24 @@ def episode_metrics(steps: Mapping[str, Any], sums: EpisodeSums) -> dict[str, Ar
     }
 
 
-def info_metrics(steps: Mapping[str, Any], scores: Scores, xp: Any) -> dict[str, Any]:
+def info_metrics(scores: Mapping[str, Scores], xp: Any, task: str, steps: Any) -> dict[str, Any]:
     """The means of `info` over the episodes that ended, and the scores that follow from them."""
     ended, names = xp.asarray(_ends(steps)), (name for name in steps if name.startswith(INFO))
     means = {name.removeprefix(INFO): mean_where(steps[name], ended, xp) for name in names}
-    found = scores(means) if means else {}
+    found = scores[task](means) if means and task in scores else {}
     logged = {INFO + key: x for key, x in means.items() if key not in found}
     return logged | {f"charts/{key}": x for key, x in found.items()}
+
+
+def by_task(
+    metrics: Callable[..., dict[str, Any]], rows: Mapping[str, Any], *batches: PyTree
+) -> dict[str, Any]:
+    """`metrics(name, *batches)` of all rows, and as KEY/NAME of the `rows` of each task."""
+    found = metrics("", *batches)
+    for name, own in rows.items():
+        theirs = metrics(name, *jax.tree.map(itemgetter(own), batches))
+        found |= {f"{key}/{name}": x for key, x in theirs.items()}
+    return found
 
 
 def _ends(steps: Mapping[str, Any]) -> Array:
@@ -100,8 +115,9 @@ def next_values(model: Model, variables: PyTree, trajectory: Trajectory) -> Arra
     def fill(i: Array, values: Array) -> Array:
         row, t = (jax.lax.dynamic_slice_in_dim(x, i * size, size) for x in (rows, at))
         history = trajectory.history(model.views, row, t)
-        obs = jax.tree.map(lambda x: x[row, t], trajectory["next_obs"])
-        return values.at[row, t].set(model.value(variables, history, obs), mode="drop")
+        after = trajectory["next_obs"], trajectory["next_privileged"]
+        value = model.value(variables, history, *jax.tree.map(lambda x: x[row, t], after))
+        return values.at[row, t].set(value, mode="drop")
 
     following = jnp.roll(trajectory["value"], -1, axis=1)
     return jax.lax.fori_loop(0, -(-cut.sum() // size), fill, following)

@@ -1,8 +1,8 @@
 """The learning half of an update, as a pure function of a rollout."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +12,7 @@ from jax import Array
 from gtrxl.agents import rollout
 from gtrxl.agents.model import Model
 from gtrxl.algorithms import Experience, Learner, Update
-from gtrxl.data import SequenceBatch, Trajectory, View, plan_sequences
+from gtrxl.data import SequenceBatch, Trajectory, View, make_sequences, plan_sequences
 from gtrxl.data.views import INFO
 from gtrxl.errors import UsageError
 from gtrxl.masks import PyTree
@@ -20,7 +20,7 @@ from gtrxl.nn.norms import Moments
 from gtrxl.ppo import standardize
 from gtrxl.training import experience
 from gtrxl.training.aux_losses import AuxLosses
-from gtrxl.training.experience import EpisodeSums
+from gtrxl.training.experience import EpisodeSums, by_task, episode_metrics, info_metrics
 from gtrxl.training.health import Health
 from gtrxl.training.optimizers import Optimizer
 from gtrxl.training.settings import Settings
@@ -56,6 +56,7 @@ class Learning:
 
     Attributes:
         learner: makes a `Learner` that already has the settings of batching.
+        scores, rows: by the name of the task. A lone task has no name, and no entry in `rows`.
         batch_size: steps in an update; a float if their total would overflow an int32.
     """
 
@@ -65,7 +66,8 @@ class Learning:
     frozen: Frozen
     optimizer: Optimizer
     learner: Callable[..., Learner]
-    scores: experience.Scores
+    scores: Mapping[str, experience.Scores]
+    rows: Mapping[str, Any]
     normalize_reward: bool
     bootstrap_truncated: bool
     batch_size: float
@@ -90,14 +92,18 @@ class Learning:
         old, now, update = state.learner, state.settings.at(state.update), state.update + 1
         ended = steps["terminated"] | steps["truncated"]
         episodes, sums = state.episodes.through(steps["reward"], ended, now.gamma)
-        metrics = experience.info_metrics(steps.columns, self.scores, jnp)
-        metrics |= experience.episode_metrics(steps.columns, sums)
+        metrics = by_task(partial(info_metrics, self.scores, jnp), self.rows, steps.columns)
+        metrics |= by_task(episode_metrics, self.rows, steps.columns, sums)
         faults = rollout.faults(self.model.spec, steps)
+        features, learner = steps.columns.get("features"), self._learner(old, now)
         steps, returns = self._completed(steps, old, sums)
+        if now.aux_bonuses:
+            bonus = self._bonus(steps, features, learner, now)
+            steps = steps.with_columns(scaled_reward=steps["scaled_reward"] + bonus)
 
         key, update_key = jax.random.split(old.key)
         algorithm = replace(self.algorithm, **now.algorithm, state=old.algorithm)
-        after, learner, terms = algorithm.update(self._learner(old, now), steps, update_key)
+        after, learner, terms = algorithm.update(learner, steps, update_key)
 
         variables, aux = self._variables(learner.params, old)
         if "batch_stats" in variables:
@@ -138,6 +144,18 @@ class Learning:
             raise UsageError(f"a view reads {min(missing)}, but the environment gives {known}")
         return replace(steps, columns={name: steps.columns[name] for name in names}), returns
 
+    def _bonus(self, steps: Trajectory, features: Any, learner: Learner, now: Settings) -> Array:
+        """The intrinsic reward [B, T], from the losses before they learn from these steps."""
+        steps, (rows, length) = steps.with_columns(features=features), features.shape[:2]
+        plan = plan_sequences(steps, seq_len=learner.seq_len)
+        batch = make_sequences(steps, self.aux.views, plan, ["features"])
+        losses = self.aux(learner.params[AUX], batch.columns["features"], batch)
+        each = (
+            weight * standardize(losses[name].reshape(rows, -1)[:, :length], steps["real"])
+            for name, weight in now.aux_bonuses.items()
+        )
+        return jnp.stack(list(each)).sum(0)
+
     def _learner(self, old: TrainState, now: Settings) -> Learner:
         def forward(params: PyTree, batch: SequenceBatch) -> Any:
             return self.model.forward(self._variables(params, old)[0], batch)
@@ -167,7 +185,7 @@ class Learning:
         """Its terms, and the single numbers of its state as the update began."""
         name = type(algorithm).__name__
         own = {f"charts/{key}": x for key, x in algorithm.state.items() if _is_number(x)}
-        terms = {key if "/" in key else f"losses/{key}": x for key, x in terms.items()}
+        terms = {key if "/" in key else f"losses/{key}": _typed(x) for key, x in terms.items()}
         if taken := (own | terms).keys() & {*ours, "charts/SPS"} or own.keys() & terms.keys():
             raise UsageError(f"{name} would log {min(taken)!r}, which is the name of one of ours")
         if wrong := [key for key, x in terms.items() if jnp.shape(x) != ()]:

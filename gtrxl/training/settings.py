@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from gtrxl.algorithms import Update
-from gtrxl.config.learning import ALGORITHM_KEYS, TRAINER_KEYS, PPOConfig, Schedule
+from gtrxl.config.learning import ALGORITHM_KEYS, TRAINER_KEYS, AuxConfig, PPOConfig, Schedule
 from gtrxl.config.parts import find_part, make_part
 from gtrxl.config.schema import Config
 from gtrxl.envs import Spec
@@ -26,6 +26,7 @@ class Settings(NamedTuple):
 
     algorithm: Mapping[str, Any]  # its fields that hold a float
     aux_weights: Mapping[str, Any]
+    aux_bonuses: Mapping[str, Any]  # of the losses that have one
     learning_rate: Any
     gamma: Any
     max_grad_norm: Any
@@ -33,11 +34,13 @@ class Settings(NamedTuple):
 
     @classmethod
     def of(
-        cls, ppo: PPOConfig, algorithm: Update, aux_weights: Mapping[str, Any], num_updates: int
+        cls, ppo: PPOConfig, algorithm: Update, aux: Mapping[str, AuxConfig], num_updates: int
     ) -> Self:
         own = {name: x for name, x in vars(algorithm).items() if isinstance(x, float | Schedule)}
         rate = ppo.schedules()["learning_rate"]
-        settings = cls(own, aux_weights, rate, ppo.gamma, ppo.max_grad_norm, num_updates)
+        weights = {name: Schedule.of(x.weight) for name, x in aux.items()}
+        bonuses = {name: Schedule.of(x.bonus) for name, x in aux.items() if np.any(x.bonus)}
+        settings = cls(own, weights, bonuses, rate, ppo.gamma, ppo.max_grad_norm, num_updates)
         return jax.tree.map(np.float32, settings)
 
     def at(self, update: Array | int) -> Self:
@@ -57,12 +60,13 @@ class Settings(NamedTuple):
         return (
             {f"charts/{name}": now.algorithm[name] for name in scheduled}
             | {f"charts/aux_{name}_weight": weight for name, weight in now.aux_weights.items()}
+            | {f"charts/aux_{name}_bonus": bonus for name, bonus in now.aux_bonuses.items()}
             | ({"charts/learning_rate": now.learning_rate} if with_rate else {})
         )
 
 
 def build_algorithm(config: Config, spec: Spec, passed: AlgorithmLike | None) -> Update:
-    """A class gets the keys of `ppo` and `vmpo` that are fields of it, and `algorithm_kwargs`."""
+    """A class gets the keys of `ppo`, `vmpo` and `pqn` that it has, and `algorithm_kwargs`."""
     kind, kwargs = passed or find_part("algorithm", config.algorithm), config.algorithm_kwargs
     if isinstance(kind, Update):
         if kwargs:
@@ -79,5 +83,8 @@ def build_algorithm(config: Config, spec: Spec, passed: AlgorithmLike | None) ->
     pairs = (name for name, x in kwargs.items() if isinstance(x, list) and len(x) == 2)
     own = {**kwargs, **{name: Schedule.of(kwargs[name]) for name in pairs if name in real}}
     context = {key: getattr(config.ppo, key) for key in TRAINER_KEYS}
-    context |= {key: x for key, x in config.ppo.schedules().items() if key in real}
-    return make_part(kind, "algorithm_kwargs", config, ALGORITHM_KEYS, own, spec=spec, **context)
+    schedules = config.ppo.schedules() | (config.pqn.schedules() if base.epsilon_greedy else {})
+    context |= {key: x for key, x in schedules.items() if key in real}
+    # `epsilon` is a common name, so an algorithm that explores otherwise keeps its own.
+    keys = [key for key in ALGORITHM_KEYS if base.epsilon_greedy or key != "pqn.epsilon"]
+    return make_part(kind, "algorithm_kwargs", config, keys, own, spec=spec, **context)

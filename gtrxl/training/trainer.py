@@ -15,29 +15,29 @@ from gtrxl.agents import rollout
 from gtrxl.agents.agent import Agent
 from gtrxl.agents.build import NetworkLike, build_model
 from gtrxl.agents.model import Carry
-from gtrxl.algorithms import Learner
+from gtrxl.algorithms import PQN, Learner
 from gtrxl.compiled import SharedJit, is_debugging, is_traced
-from gtrxl.config.learning import AuxConfig, Schedule
+from gtrxl.config.learning import AuxConfig
 from gtrxl.config.names import label_of
 from gtrxl.config.parts import find_part, replaced_by
 from gtrxl.config.schema import Config
 from gtrxl.data import Trajectory
 from gtrxl.data.views import INFO
 from gtrxl.envs.factory import EnvLike
-from gtrxl.envs.vector import VectorEnv
 from gtrxl.errors import UsageError
 from gtrxl.nn.norms import Moments
 from gtrxl.storage.source import read_source, with_source
 from gtrxl.training import budget
 from gtrxl.training.aux_losses import AuxLosses, build_losses, by_key
+from gtrxl.training.demonstrations import Demonstrations
 from gtrxl.training.devices import ROWS, WHOLE, Devices, all_rows, own_rows
-from gtrxl.training.environments import open_both
-from gtrxl.training.experience import EpisodeSums, info_metrics
+from gtrxl.training.environments import Environments, block_of
+from gtrxl.training.experience import ENDS, EpisodeSums, by_task, info_metrics
 from gtrxl.training.health import Health
 from gtrxl.training.learning import Learning, Metrics, State, trained
 from gtrxl.training.optimizers import Optimizer, OptimizerLike
 from gtrxl.training.settings import AlgorithmLike, Settings, build_algorithm
-from gtrxl.training.transfer import Frozen, inherited, overlaid
+from gtrxl.training.transfer import Frozen, inherited, overlaid, source_of
 
 BLANK_RETURNS: Any = Moments(*np.array([0, 1, 0], np.float32))
 _IMPURE = "a gymnasium environment cannot run under jit, scan or vmap; a JAX environment can"
@@ -52,7 +52,8 @@ class Trainer:
     The config is read here, where the parts are built, and each part gets its own values.
 
     Args:
-        env, network, optimizer, algorithm, aux: as for `train`.
+        env, network, optimizer, algorithm, aux, init_from: as for `train`.
+        episodes: as for `imitate`, if `algorithm` is "imitation".
     """
 
     def __init__(
@@ -64,24 +65,36 @@ class Trainer:
         optimizer: OptimizerLike | None = None,
         algorithm: AlgorithmLike | None = None,
         aux: Mapping[str, Any] | None = None,
+        init_from: Any = None,
+        episodes: Any = None,
     ):
         config = config if isinstance(config, Config) else Config.from_dict(config)
         if isinstance(env, str):
             config, env = config.updated({"env.id": env}), None
+        if algorithm is PQN:  # its agent must be known to be greedy when it is loaded
+            config, algorithm = config.updated({"algorithm": "pqn"}), None
+        config, self._agent = source_of(config, init_from)
         parts = {"env": env, "network": network, "optimizer": optimizer, "algorithm": algorithm}
         passed = {name: x for name, x in (parts | by_key(aux)).items() if x is not None}
         self.own_parts: dict[str, str | None] = {name: label_of(x) for name, x in passed.items()}
-        config = with_source(replaced_by(config, passed), own_network=network is not None)
+        self.own_parts |= {} if episodes is None else {"episodes": "episodes"}
+        config = with_source(replaced_by(config, passed), network is not None, self._agent)
         self.config, ppo, shape = config, config.ppo, config.rollout
 
         seq_len = min(shape.seq_len, shape.num_steps)
         sequences = shape.num_envs * -(-shape.num_steps // seq_len) / ppo.num_minibatches
-        self.devices = Devices(config.num_devices, shape.num_envs, sequences, seq_len)
-        self.factory, self.eval_factory = open_both(config, env)
-        self.spec, self.pure = self.factory.spec, self.factory.jax_env is not None
+        blocks = shape.num_envs // sum(block_of(config))
+        self.devices = Devices(config.num_devices, blocks, sequences, seq_len)
+        imitates = config.algorithm == "imitation"
+        self.source = (
+            Demonstrations(config, env, episodes) if imitates else Environments(config, env)
+        )
+        self.spec, self.pure = self.source.spec, self.source.pure
         self._rows = slice(None) if self.pure else own_rows(shape.num_envs)
+        self._size, self.stage = len(range(shape.num_envs)[self._rows]), -1
 
         self.model = model = build_model(config, self.spec, network)
+        self.source.check(model)
         if config.check_memory:
             budget.check_shapes(model, shape.num_envs, shape.num_steps)
         losses = AuxLosses(build_losses(config, self.spec, by_key(aux)), model)
@@ -110,14 +123,14 @@ class Trainer:
                 ),
                 axis=self.devices.axis,
             ),
-            scores=self.factory.scores,
+            scores=self.source.scores,
+            rows=self.source.rows(shape.num_envs),
             normalize_reward=ppo.normalize_reward,
             bootstrap_truncated=config.env.bootstrap_truncated,
             batch_size=config.batch_size * (1 if config.total_timesteps < 2**31 else 1.0),
         )
         sections = {name: config.aux.get(name, AuxConfig()) for name in losses.modules}
-        weights = {name: Schedule.of(section.weight) for name, section in sections.items()}
-        self._settings = Settings.of(ppo, self._learning.algorithm, weights, config.num_updates)
+        self._settings = Settings.of(ppo, self._learning.algorithm, sections, config.num_updates)
         self._learn = self.compile(self.devices.spread(self._learning.learn, WHOLE, WHOLE))
         self._noticed = set[str]()
 
@@ -133,12 +146,14 @@ class Trainer:
 
         It does not raise if the update fails, as compiled code cannot: `check` and `agent` do.
         """
+        if self.config.env.curriculum.values and self.stage < 0:
+            raise UsageError("env.curriculum follows the logged metrics, so it needs gtrxl.train")
         actor, trajectory = self.collect(state)
         info: Metrics = {}
         if not self.pure:
             trajectory, info = self._for_devices(trajectory)
         state, metrics = self._learn(state._replace(actor=None), trajectory)
-        return state._replace(actor=actor), metrics | info
+        return state._replace(actor=actor), self.source.logged(metrics | info)
 
     def agent(self, state: State) -> Agent:
         """A snapshot of the state's weights, after a `check`."""
@@ -169,20 +184,19 @@ class Trainer:
 
     def close(self) -> None:
         """Close gymnasium's environments."""
-        self.factory.close()
-        self.eval_factory.close()
-        if "_env" in vars(self):
-            self._env.close()
+        self.source.close()
 
     # The rest is for the library's own use.
 
     @cached_property
     def inherited(self) -> dict[str, np.ndarray]:
         """Read only for a new run, so that one that resumes does not need `init_from`."""
-        if (source := self.config.init_from) is None:
+        if not (self._agent or self.config.init_from):
             return {}
-        arrays = read_source(self.config)[1].arrays
-        return inherited(source, arrays, self.shapes, self._learning.frozen)
+        arrays = (self._agent or read_source(self.config))[1].arrays
+        return inherited(
+            self.config.init_from or "the agent", arrays, self.shapes, self._learning.frozen
+        )
 
     def compile(self, function: Callable[..., Any]) -> SharedJit:
         return SharedJit(function, budget.check_program if self.config.check_memory else None)
@@ -194,7 +208,7 @@ class Trainer:
             state = jax.eval_shape(self.start, key, self.shapes)
             actor = described(state.actor, ROWS)
             state = described(state._replace(actor=None), WHOLE)
-            _, trajectory = self._collect.prepare(state.learner.variables, actor)
+            _, trajectory = self._collect.prepare(self._acting(state), actor)
             self._learn.prepare(state, described(trajectory, ROWS))
 
     def start(self, key: Array, weights: dict[str, Any]) -> State:
@@ -202,20 +216,27 @@ class Trainer:
         if not self.pure and is_traced(key):
             raise UsageError(_IMPURE)
         state, seeds = self._start(key, weights, self._settings)
-        reset: Any = SharedJit(self._env.reset) if self.pure else self._env.reset
-        env_state, observation = reset(seeds if self.pure else np.asarray(seeds))
+        env_state, observation = self.source.reset(seeds)
         return self.place(state._replace(actor=rollout.Actor(env_state, observation, state.actor)))
+
+    def enter(self, stage: int) -> None:
+        """Act at this stage of the curriculum from the next `start` or `restart` on."""
+        self.stage = stage
+        self.source.enter(stage)
+        vars(self).pop("_collect", None)
+
+    def restart(self, state: State) -> State:
+        """With new episodes."""
+        key: Any = np.array([state.update, self.config.seed], np.uint32)
+        fresh = self.start(key, {name: getattr(state.learner, name) for name in self.shapes})
+        return state._replace(actor=fresh.actor, episodes=fresh.episodes)
 
     def collect(self, state: State) -> tuple[rollout.Actor, Trajectory]:
         if self.pure:
-            return self._collect(state.learner.variables, state.actor)
+            return self._collect(self._acting(state), state.actor)
         if is_traced(state):
             raise UsageError(_IMPURE)
-        variables, steps = (
-            self.devices.local(state.learner.variables),
-            self.config.rollout.num_steps,
-        )
-        return rollout.collect(self.model, variables, state.actor, self._env, steps)
+        return self._rollout(self.devices.local(self._acting(state)), state.actor)
 
     def place(self, state: State) -> State:
         """Put a state on the devices."""
@@ -242,16 +263,21 @@ class Trainer:
 
         return SharedJit(start)
 
-    @cached_property
-    def _env(self) -> VectorEnv:
-        size = len(range(self.config.rollout.num_envs)[self._rows])
-        return self.factory.vector(size, self.config.env.async_workers, self.config.seed)
+    def _acting(self, state: State) -> tuple[Any, ...]:
+        """What the actor needs of a state: the variables, and what gives its epsilon."""
+        return state.learner.variables, state.settings, state.update
+
+    def _rollout(self, acting: Any, actor: rollout.Actor) -> tuple[rollout.Actor, Trajectory]:
+        variables, settings, update = acting
+        how: dict[str, Any] = {"extras": ("features",) if settings.aux_bonuses else ()}
+        if self._learning.algorithm.epsilon_greedy:
+            how["epsilon"] = settings.at(update).algorithm["epsilon"]
+        play = partial(self.source.play, self.model, variables, **how)
+        return rollout.collect(self.model, variables, actor, play)
 
     @cached_property
     def _collect(self) -> SharedJit:
-        steps = self.config.rollout.num_steps
-        function = partial(rollout.collect, self.model, env=self._env, num_steps=steps)
-        return self.compile(self.devices.spread(function, (WHOLE, ROWS), ROWS))
+        return self.compile(self.devices.spread(self._rollout, (WHOLE, ROWS), ROWS))
 
     def _for_devices(self, trajectory: Trajectory) -> tuple[Trajectory, dict[str, Any]]:
         """A gymnasium rollout with every host's rows, and the metrics of its `info`.
@@ -259,7 +285,9 @@ class Trainer:
         The keys of `info` may vary, so only those that a view reads go on to be compiled.
         """
         columns = dict(trajectory.columns)
-        metrics = info_metrics(columns, self.factory.scores, np)
+        of_task = partial(info_metrics, self.source.scores, np)
+        needed = {name: x for name, x in columns.items() if name.startswith(INFO) or name in ENDS}
+        metrics = by_task(of_task, self.source.rows(self._size), needed)
         info, unknown = rollout.split_info(columns), np.full(trajectory.position.shape, np.nan, "f")
         for name in {view.column for view in self._learning.views.values()}:
             if name.startswith(INFO):

@@ -8,9 +8,12 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from gtrxl.agents.agent import Agent
+from gtrxl.config.schema import Config
 from gtrxl.errors import UsageError
 from gtrxl.masks import PyTree
 from gtrxl.storage.arrays import name_of_path
+from gtrxl.storage.source import Source
 
 
 class Frozen:
@@ -43,6 +46,18 @@ class Frozen:
         if not self.parts:
             return new
         return unflatten_dict(flatten_dict(old) | flatten_dict(self.rest(new)))
+
+
+def source_of(config: Config, init_from: Any) -> tuple[Config, Source | None]:
+    """The config with a folder that was passed as `init_from`; or an agent that was."""
+    if init_from is None:
+        return config, None
+    if config.init_from:
+        raise UsageError(f"init_from is passed, and is also set to {config.init_from}")
+    agent = init_from.agent if hasattr(init_from, "agent") else init_from
+    if isinstance(agent, Agent):
+        return config, (agent.config, agent._checkpoint())
+    return config.updated({"init_from": init_from}), None
 
 
 def inherited(

@@ -7,6 +7,7 @@ from gtrxl.viz.curves import LiveCurve, plot_curve, plot_probe
 from gtrxl.viz.inside import plot_attention, plot_attention_by_lag, plot_gates
 from gtrxl.viz.sequences import plot_sequences
 from gtrxl.viz.skills import plot_skills
+from gtrxl.viz.state import plot_state_probe
 
 __all__ = [
     "LiveCurve",
@@ -17,4 +18,5 @@ __all__ = [
     "plot_probe",
     "plot_sequences",
     "plot_skills",
+    "plot_state_probe",
 ]

@@ -43,7 +43,7 @@ ELSEWHERE |= {"core.kwargs", "encoder.kind", "encoder.kwargs", "algorithm", "alg
 ELSEWHERE |= {"keep_every", "keep_checkpoints", "init_from", "init_checkpoint", "freeze"}
 ELSEWHERE |= {"inputs.normalize_prev_rewards", "actor_critic.skip_around_encoder"}
 ELSEWHERE |= {"core.kernel_size", "core.forget_bias"}
-SECTIONS_ELSEWHERE = ("env.", "eval.", "vmpo.", "optimizer.", "aux.")
+SECTIONS_ELSEWHERE = ("env.", "eval.", "vmpo.", "pqn.", "imitation.", "optimizer.", "aux.")
 
 
 def changes(table):

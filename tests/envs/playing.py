@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gtrxl.config.schema import EnvConfig
+from gtrxl.config.environment import EnvConfig
 from gtrxl.envs import TimeStep
 from gtrxl.envs.factory import open_as
 from tests.helpers import Counter

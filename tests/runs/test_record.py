@@ -12,10 +12,12 @@ import pytest
 from gtrxl import UsageError
 from gtrxl.storage import checkpoint, files
 from gtrxl.storage.checkpoint import Checkpoint
-from gtrxl.storage.folder import SCORE, Record, read_record
+from gtrxl.storage.folder import Record, read_record
 from gtrxl.storage.history import on_last_task, same_task, stretch
 from gtrxl.storage.writer import Writer, write_copy
 from tests.helpers import tiny
+
+SCORE = "eval/episodic_return"
 
 SETTINGS = {"env.id": "Maze-v0", "eval.every": 1}
 
@@ -166,3 +168,9 @@ def test_training_and_copying_cost_in_proportion_to_the_run(tmp_path, monkeypatc
 
     ten, twenty, hundred = map(cost, (10, 20, 100))
     assert (hundred - ten) / 90 < 1.1 * (twenty - ten) / 10
+
+
+def test_the_best_may_be_the_lowest(tmp_path):
+    settings = {"eval.minimize": True}
+    go_on(tmp_path / "run", [3, 1, 2, 9, 8], settings)
+    assert best(tmp_path / "run") == 2

@@ -73,7 +73,7 @@ def test_evaluation_on_other_arguments():
 def test_evaluation_on_another_environment_is_checked_at_once():
     config = tiny({"env": {"id": "gtrxl/RepeatAfterMe-v0", "kwargs.delay": 1}, "eval.every": 1})
     other = gtrxl.Trainer(config.updated({"eval.env": "gtrxl/RepeatInitialObs-v0"}))
-    assert other.eval_factory.jax_env == gtrxl.tasks.RepeatInitialObs()
+    assert other.source.evaluation[""].jax_env == gtrxl.tasks.RepeatInitialObs()
     with pytest.raises(UsageError, match=r"eval\.env: the agent's observation space"):
         gtrxl.Trainer(config.updated({"eval.env.id": "CartPole-v1"}))
     with pytest.raises(UsageError, match=r"eval\.every is 0"):

@@ -18,7 +18,7 @@ from gymnasium.wrappers import TransformReward
 
 import gtrxl
 from gtrxl import Config, UsageError
-from gtrxl.agents.agent import open_factory
+from gtrxl.agents.opening import open_factory
 from gtrxl.runs.start import starting
 from gtrxl.storage import checkpoint, folder
 from gtrxl.storage.files import claim

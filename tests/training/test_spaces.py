@@ -199,7 +199,7 @@ def test_async_workers_give_the_same_run_report_info_and_exit(tmp_path, monkeypa
 def test_a_script_without_a_main_guard_is_told_so(tmp_path):
     script = tmp_path / "unguarded.py"
     script.write_text(
-        "from gtrxl.config.schema import EnvConfig\n"
+        "from gtrxl.config.environment import EnvConfig\n"
         "from gtrxl.envs.factory import open_as\n"
         "open_as(EnvConfig(), 'CartPole-v1', {}).vector(1, workers=True)\n"
     )

@@ -24,8 +24,6 @@ from gtrxl.study.spec import Trial
 Paths = str | PathLike[str] | Iterable[str | PathLike[str]]
 Folders = Paths | Mapping[str, Paths]
 
-_IDS = ("env.id", "eval.env.id")  # these have a hash too if the user registered the id
-
 
 def open_results(folders: Folders | Results) -> Results:
     if isinstance(folders, Results):
@@ -56,7 +54,9 @@ class PlainRun:
         last = stretches[0][0] if stretches else checkpoint.latest_manifest(folder / CHECKPOINTS)
 
         names = config.imports() | ({"init_from": config.init_from} if config.init_from else {})
-        names |= {key: str(config.flat()[key]) for key in _IDS if key in last.get("own_code", {})}
+        unnamed = {"init_from": "an agent", "episodes": config.imitation.dataset or "episodes"}
+        hashed = unnamed | config.env_ids()  # an id has a hash if the user registered it
+        names = {key: x for key, x in hashed.items() if key in last.get("own_code", {})} | names
         names |= {key: name or f"own {key}" for key, name in (last.get("own_parts") or {}).items()}
         self.names = {key: name for key, name in names.items() if not key.startswith("loggers")}
         """What each of the user's own parts is called, and the run that gave the first weights."""
@@ -84,7 +84,7 @@ class PlainRun:
         settings = {
             key: value
             for key, value in (config.flat() | parts).items()
-            if value != {} and key not in skipped and not key.startswith("env.kwargs")
+            if value != {} and key not in skipped and not key.startswith(("env.kwargs", "env.mix"))
         }
         if self.earlier:
             settings["after"] = self.earlier

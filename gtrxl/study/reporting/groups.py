@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gtrxl.storage.metrics import RETURN
+from gtrxl.storage.metrics import RETURN, STAGE, is_over_episodes
 from gtrxl.study.curves import Measure, last_step
 from gtrxl.study.results import Results
 from gtrxl.study.tables import Record
@@ -75,7 +75,9 @@ def score_trials(results: Results, measure: Measure) -> pd.DataFrame:
     Trials with the same `draw` count once together: they are the seeds of one random sample.
     """
     grid = results._manifest.grid_keys
-    short = _short_names([key for key in grid if not key.startswith(("env.id", "env.kwargs"))])
+    short = _short_names(
+        [key for key in grid if not key.startswith(("env.id", "env.kwargs", "env.mix"))]
+    )
     named = len({row["variant"] for row in results.rows}) > 1
     tasks = Counter(task for task, _ in {(row.get("task"), row["env"]) for row in results.rows})
     rows, logged = [], dict[str, None]()
@@ -89,6 +91,8 @@ def score_trials(results: Results, measure: Measure) -> pd.DataFrame:
         if measure.metric.startswith("eval/") and entry.evaluation:
             env = f"{env}, {entry.evaluation}"
         logged |= dict.fromkeys(metrics := results._metrics(row["run"]))
+        if STAGE in metrics and is_over_episodes(measure.metric):
+            env = f"{env}, ending at stage {metrics[STAGE][-1]:.0f}"
         place = {"env": env, "method": method, "draw": row.get("sample", index)}
         values = {"settings": settings, "grid": {key: row[key] for key in grid}}
         rows.append(row | place | values | _score(row, metrics, measure))
@@ -103,7 +107,14 @@ def _score(row: Record, metrics: dict[str, np.ndarray], measure: Measure) -> Rec
     done = row["status"] == "done"
     if measure.metric not in metrics or (done and last_step(metrics) != row["steps"]):
         metrics = {}  # none, or cut short by damage
-    needed = ("global_step", "time/elapsed", "charts/episod", "charts/running_", measure.metric)
+    needed = (
+        "global_step",
+        "time/elapsed",
+        "charts/episod",
+        "charts/running_",
+        STAGE,
+        measure.metric,
+    )
     score = measure(metrics) if done else math.nan
     unended = not math.isnan(score) and score != measure(metrics, ended_only=True)
     if done and (measure.metric, measure.score, measure.window) == (RETURN, "final", None):
