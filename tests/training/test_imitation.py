@@ -16,7 +16,7 @@ SETTINGS = {
     "env.id": TASK,
     "core.embed_dim": 16,
     "ppo.learning_rate": 0.01,
-    "inputs.prev_rewards": 1,
+    "inputs": {"prev_rewards": 1, "clock": True},
 }
 
 
