@@ -3,7 +3,7 @@
     python experiments/benchmark.py [--peers] [--against CHECKOUT] [--cases small long result]
 
 --peers installs memorax and sb3-contrib from PyPI, each in .venv-NAME. --against adds another
-checkout of gtrxl, on one device and on one for each core. --also adds any runner that speaks
+checkout of gtrxl, and at the shapes also gives it a device for each core. --also adds any runner that speaks
 runners/protocol.py. Each runner's docstring says how its model differs from ours.
 """
 
@@ -15,22 +15,26 @@ import shlex
 import subprocess
 import venv
 from importlib.metadata import version
+from itertools import product
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from contest import HERE, LIGHT, OURS, SHAPES, contest, race, table
 from matplotlib.figure import Figure
 
 Rows = dict[str, dict[str, Any]]
+NO_CACHE = "JAX_ENABLE_COMPILATION_CACHE"
 COLUMNS = {
     "steps/s": ("steps_per_second", ",.0f"),
     "first update, s": ("first_update_seconds", ".1f"),
     "peak, MB": ("peak_memory_mb", ",.0f"),
 }
 EPISODES = {"long-20": 20, "long-400": 400}  # the long shape, with episodes of about this length
-CASES = [*SHAPES, *EPISODES, "general", "cores", "result"]
+RECIPE = {"general-popgym": "popgym-RepeatPreviousMedium-v0", "general": "gtrxl/RepeatAfterMe-v0"}
+CASES = [*RECIPE, "restart", *SHAPES, *EPISODES, "cores", "result"]
 CORES = ["gtrxl", "delta", "mingru", "conv", "lru", "gru", "lstm", "delta+gtrxl"]
-GENERAL = f"{SHAPES['small']} --preset general --set env.id=gtrxl/RepeatAfterMe-v0"
+GENERAL = f"{SHAPES['small']} --preset general --set env.id="
 # An answer is paid at once, so no trainer needs to look further ahead.
 SOLVING = f"{SHAPES['small']} --learning-rate 1e-3 --gamma 0"
 
@@ -47,10 +51,24 @@ def peer(name: str) -> str:
 
 def speed(case: str, commands: dict[str, str], repeats: int) -> Rows:
     long = {name: f"{SHAPES['long']} --episode-length {n}" for name, n in EPISODES.items()}
-    flags = (SHAPES | long | {"general": GENERAL, "cores": SHAPES["small"]})[case]
+    recipe = {name: GENERAL + task for name, task in RECIPE.items()}
+    flags = (SHAPES | long | recipe | {"cores": SHAPES["small"]})[case]
     rows = contest({name: f"{command} {flags}" for name, command in commands.items()}, repeats)
     lines = [[name, *(format(x[k], f) for k, f in COLUMNS.values())] for name, x in rows.items()]
     print(table([case, *COLUMNS], lines), end="\n\n", flush=True)
+    return rows
+
+
+def restart(commands: dict[str, str]) -> Rows:
+    """Seconds to the first update, in a process with an empty cache folder and in the next."""
+    rows: Rows = {}
+    for (case, task), (name, command) in product(RECIPE.items(), commands.items()):
+        with TemporaryDirectory() as folder:
+            cached = f"env -u {NO_CACHE} XDG_CACHE_HOME={folder} {command} {GENERAL}{task}"
+            times = [contest({name: cached}, 1)[name]["first_update_seconds"] for _ in range(2)]
+        rows[f"{case}: {name}"] = dict(zip(("first", "second"), times, strict=True))
+    lines = [[name, *(f"{x:.1f}" for x in row.values())] for name, row in rows.items()]
+    print(table(["restart", "first process, s", "second, s"], lines), end="\n\n", flush=True)
     return rows
 
 
@@ -91,25 +109,22 @@ def main() -> None:
     )
     parser.add_argument("--cases", "--shapes", nargs="+", choices=CASES, default=CASES)
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--num-devices", default="auto", help="of a second gtrxl runner")
     parser.add_argument("--no-light", action="store_true", help="leave out the cheaper model")
     parser.add_argument("--peers", action="store_true")
     parser.add_argument("--against", type=Path, metavar="CHECKOUT")
     parser.add_argument("--also", action="append", default=[], metavar="NAME=COMMAND")
     parser.add_argument("--out", type=Path, default=HERE / "results/benchmark")
     args = parser.parse_args()
-    os.environ |= {"JAX_ENABLE_COMPILATION_CACHE": "false", "WANDB_MODE": "disabled"}
+    os.environ |= {NO_CACHE: "false", "WANDB_MODE": "disabled"}
     os.environ["WANDB_ERROR_REPORTING"] = "false"  # memorax imports wandb
 
-    cores, many = len(os.sched_getaffinity(0)), f"{OURS} --set num_devices={args.num_devices}"
-    both = {"gtrxl": OURS, f"gtrxl, {args.num_devices}": many}
-    ours = both | (
-        {} if args.no_light else {f"gtrxl, {args.num_devices}, light": f"{many} {LIGHT}"}
-    )
+    os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
+    cores, plain = len(os.sched_getaffinity(0)), {"gtrxl": OURS}
+    shaped = {} if args.no_light else {"gtrxl, light": f"{OURS} {LIGHT}"}
     if args.against:
         other = f"env {shlex.quote(f'PYTHONPATH={args.against.resolve()}')} {OURS}"
-        ours[args.against.name] = other
-        ours[f"{args.against.name}, {cores} devices"] = f"{other} --set num_devices={cores}"
+        plain[args.against.name] = other
+        shaped[f"{args.against.name}, {cores} devices"] = f"{other} --set num_devices={cores}"
     peers = {}
     if args.peers:
         peers = {"memorax": f"{peer('memorax')} --cache-only", "sb3-contrib (LSTM)": peer("sb3")}
@@ -120,14 +135,17 @@ def main() -> None:
     args.out.parent.mkdir(parents=True, exist_ok=True)
     for case in args.cases:
         if case == "result":
-            results[case] = result(both | peers)
+            results[case] = result({"gtrxl": OURS} | peers)
+        elif case == "restart":
+            results[case] = restart(plain)
+        elif case in RECIPE:
+            results[case] = speed(case, plain, args.repeats)
         elif case == "cores":
             kinds = {kind: f"{OURS} --set core.kind={kind}" for kind in CORES}
             results[case] = speed(case, kinds, args.repeats)
         else:
-            results[case] = speed(
-                case, ours | also | peers if case in SHAPES else ours, args.repeats
-            )
+            others = also | peers if case in SHAPES else {}
+            results[case] = speed(case, plain | shaped | others, args.repeats)
         args.out.with_suffix(".json").write_text(json.dumps(machine | results, indent=1) + "\n")
     if shapes := {case: rows for case, rows in results.items() if case in SHAPES}:
         plot(shapes, args.out.with_suffix(".png"))

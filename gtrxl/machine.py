@@ -4,7 +4,7 @@ import os
 import re
 import subprocess
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from importlib.metadata import entry_points
 from itertools import takewhile
 from pathlib import Path, PurePosixPath
@@ -12,6 +12,7 @@ from pathlib import Path, PurePosixPath
 import psutil
 
 MEMBERSHIP, MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
 # In cgroup v2 and v1: the limit, the use, and the prefix of memory.stat's totals.
 _MEMORY_FILES = (
@@ -57,6 +58,18 @@ def cards() -> list[str]:
         query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
         return subprocess.check_output(query, text=True, timeout=60).split()
     return []
+
+
+@contextmanager
+def sharing_cards() -> Iterator[None]:
+    """A JAX that starts within this, or in a child, does not claim most of a card's memory."""
+    is_ours = PREALLOCATE not in os.environ
+    os.environ.setdefault(PREALLOCATE, "false")
+    try:
+        yield
+    finally:
+        if is_ours:
+            os.environ.pop(PREALLOCATE, None)
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

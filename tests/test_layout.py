@@ -10,7 +10,9 @@ import gtrxl
 
 ROOT = Path(gtrxl.__file__).parent
 PLAIN = {
+    "backend",
     "built_in",
+    "compile_cache",
     "compiled",
     "console",
     "errors",

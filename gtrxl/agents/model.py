@@ -10,10 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
-from jax.interpreters.partial_eval import dce_jaxpr
 
 from gtrxl.agents.network import Network, Output
-from gtrxl.compiled import SharedJit
+from gtrxl.compiled import ONE_THREAD, RUN_ONCE, SharedJit
 from gtrxl.data import History, SequenceBatch, Trajectory, View, Window
 from gtrxl.data.views import INFO, Views
 from gtrxl.envs import Spec, spaces
@@ -47,7 +46,9 @@ class Model:
         """`function(self, *args, **static)`, compiled."""
         programs, key = vars(self).setdefault("_programs", {}), (function, donate, *static.items())
         if key not in programs:
-            programs[key] = SharedJit(partial(function, self, **static), donate=donate)
+            programs[key] = SharedJit(
+                partial(function, self, **static), donate=donate, options=ONE_THREAD
+            )
         return programs[key]
 
     @cached_property
@@ -64,14 +65,10 @@ class Model:
         return any(view.column == "privileged" for view in self.step_views.values())
 
     def init(self, key: Array) -> PyTree:
-        """The variables for a key of two uint32s. Only their initialisers run, each on its own.
-
-        That compiles each kind of initialiser once, where `jit` would compile every call.
-        """
+        """The variables for a key of two uint32s."""
         whole, shapes = self._traced_init
-        needed, _ = dce_jaxpr(whole.jaxpr, [True] * len(whole.out_avals), instantiate=True)
-        leaves = jaxpr_as_fun(ClosedJaxpr(needed, whole.consts))(key)
-        return jax.tree.unflatten(jax.tree.structure(shapes), map(jnp.asarray, leaves))
+        leaves = SharedJit(jaxpr_as_fun(whole), options=RUN_ONCE)(key)
+        return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
     @property
     def shapes(self) -> PyTree:

@@ -1,6 +1,7 @@
 """Act in a batch of environments: a scan for a JAX environment, a loop for gymnasium's."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +14,8 @@ from gtrxl.agents.model import Carry, Model
 from gtrxl.data import History, Trajectory, View
 from gtrxl.data.views import INFO, steps_in
 from gtrxl.envs import Spec
-from gtrxl.envs.vector import Observation, VectorEnv
+from gtrxl.envs.spec import raise_faults
+from gtrxl.envs.vector import Observation, Transition, VectorEnv
 from gtrxl.errors import DivergedError
 from gtrxl.masks import PyTree, blank_out, select
 from gtrxl.nn import Action
@@ -67,24 +69,23 @@ def play(
     **how: Any,
 ) -> tuple[Actor, Columns]:
     """`how` is for `Model.act`. On gymnasium's environments, `actor` cannot be used again."""
-    pure = env.pure
-    act: Any = partial(model.act, **how) if pure else model.jit(Model.act, 1, **how)
+    if not env.pure:
+        act = partial(model.jit(Model.act, 1, **how), variables)
+        return _loop(lambda carry, seen: act(carry, seen, epsilon), actor, env, num_steps)
 
     def step(actor: Actor, _: None) -> tuple[Actor, Columns]:
-        seen = actor.observation
-        carry, chosen = act(variables, actor.carry, seen, epsilon)
-        if not pure and model.spec.continuous and np.isnan(chosen["sample"].continuous).any():
-            raise DivergedError("the policy went non-finite: its action is NaN.")
+        carry, chosen = model.act(variables, actor.carry, actor.observation, epsilon, **how)
         state, observation, transition = env.step(actor.env, chosen["action"])
-        columns = {"obs": seen.obs, "mask": seen.mask, "episode_start": seen.episode_start}
-        columns |= {"privileged": seen.privileged} | chosen | transition._asdict()
-        info = {INFO + key: x for key, x in columns.pop("info").items()}
-        return Actor(state, observation, carry), columns | info
+        return Actor(state, observation, carry), _columns(actor.observation, chosen, transition)
 
-    if not pure:
-        return _loop(step, actor, num_steps)
     actor, columns = jax.lax.scan(step, actor, length=num_steps)
     return actor, _swapped(columns)
+
+
+def _columns(seen: Observation, chosen: Columns, transition: Transition) -> Columns:
+    columns = seen._asdict() | chosen | transition._asdict()  # with the step's own reward
+    info = {INFO + key: x for key, x in columns.pop("info").items()}
+    return columns | info
 
 
 def _swapped(columns: Columns) -> Columns:
@@ -113,16 +114,48 @@ def faults(spec: Spec, steps: Trajectory | Columns) -> dict[str, Array]:
     return {message: found[message] | more.get(message, False) for message in found}
 
 
-def _loop(step: Callable[..., Any], actor: Actor, num_steps: int) -> tuple[Actor, Columns]:
-    steps, info = [], dict[str, np.ndarray]()
-    for t in range(num_steps):
-        actor, columns = step(actor, None)
-        for name, values in split_info(columns).items():
-            if name not in info:
-                info[name] = np.full((len(values), num_steps), np.nan, np.float32)
-            info[name][:, t] = values
-        steps.append(columns)
-    return actor, jax.tree.map(lambda *xs: np.stack(xs, axis=1), *steps) | info
+def _loop(act: Callable[..., Any], actor: Actor, env: Any, num_steps: int) -> tuple[Actor, Columns]:
+    """One compiled call for each step. The step before is stored while that call runs."""
+    (state, seen, carry), table, done = actor, _Table(num_steps), list[Any]()
+    with ExitStack() as stack:
+        for t in range(num_steps):
+            carry, chosen = act(carry, seen)
+            if t == 1:  # by now all is compiled, which must not happen in the sandbox
+                stack.enter_context(env.hurried())
+            if done:
+                table.add(_columns(*done))
+            if env.spec.continuous and np.isnan(chosen["sample"].continuous).any():
+                raise_faults(env.spec.faults(seen.obs, seen.reward, privileged=seen.privileged))
+                raise DivergedError("the policy went non-finite: its action is NaN.")
+            state, following, transition = env.step(state, chosen["action"])
+            done, seen = [seen, chosen, transition], following
+    table.add(_columns(*done))
+    return Actor(state, seen, carry), table.columns()
+
+
+class _Table:
+    """Columns [B, T, ...] on the host, filled one step at a time."""
+
+    def __init__(self, num_steps: int):
+        self.num_steps, self.t, self.info = num_steps, 0, dict[str, np.ndarray]()
+
+    def add(self, step: Columns) -> None:
+        for name, values in split_info(step).items():
+            if name not in self.info:
+                self.info[name] = np.full((len(values), self.num_steps), np.nan, np.float32)
+            self.info[name][:, self.t] = values
+        leaves, self.tree = jax.tree.flatten(step)
+        if self.t == 0:
+            self.arrays = [
+                np.empty((len(x), self.num_steps, *x.shape[1:]), x.dtype) for x in leaves
+            ]
+        for array, x in zip(self.arrays, leaves, strict=True):
+            if array.size:
+                array[:, self.t] = x
+        self.t += 1
+
+    def columns(self) -> Columns:
+        return jax.tree.unflatten(self.tree, self.arrays) | self.info
 
 
 def _joined(model: Model, before: History, columns: Columns) -> tuple[Trajectory, History]:

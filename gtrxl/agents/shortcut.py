@@ -5,6 +5,7 @@ A core's stream is too narrow to say, of each of a hundred cells, whether it has
 
 import flax.linen as nn
 import jax.numpy as jnp
+import numpy as np
 from gymnasium.spaces import Box
 from jax import Array
 
@@ -14,6 +15,7 @@ from gtrxl.envs import Spec, spaces
 from gtrxl.envs.encoding import as_numbers
 from gtrxl.nn import Categorical
 
+FEW_OPTIONS = 8  # for these, comparing with each is faster than a scatter
 SKIP_GAIN = 4  # its inputs are few and small, so at the others' pace it would lag behind
 
 
@@ -73,13 +75,24 @@ def count_options(
     Rewards are in units of the window's largest, so that their scale does not matter.
     """
     taken = options_taken(spec, policy, actions)  # [B, T, window, C]
-    b, t, _, c = jnp.indices(taken.shape, sparse=True)
+    options = policy.logits.shape[-1]
 
     def total(each: Array) -> Array:
         each = jnp.broadcast_to(each[..., None], taken.shape).astype(policy.logits.dtype)
-        if taken.shape[:2] == (1, 1):  # as in an export, which cannot convert a scatter
-            return (each[..., None] * nn.one_hot(taken, policy.logits.shape[-1])).sum(2)
-        return jnp.zeros_like(policy.logits).at[b, t, c, taken].add(each)
+        # An export, which is of one step of one row, cannot convert a scatter.
+        if options <= FEW_OPTIONS or taken.shape[:2] == (1, 1):
+            chosen = (
+                taken.swapaxes(2, 3)[..., None, :] == np.arange(options)[None, None, None, :, None]
+            )
+            return jnp.where(chosen, each.swapaxes(2, 3)[..., None, :], 0).sum(-1)
+        b, t, _, c = jnp.indices(taken.shape, sparse=True)
+        flat = jnp.ravel_multi_index((b, t, c, taken), policy.logits.shape, mode="clip")
+        return (
+            jnp.zeros(policy.logits.size, each.dtype)
+            .at[flat]
+            .add(each, wrap_negative_indices=False)
+            .reshape(policy.logits.shape)
+        )
 
     largest = jnp.maximum(abs(rewards.values).max(-1, keepdims=True), 1e-30)
     return total(actions.real), total(rewards.values / largest)

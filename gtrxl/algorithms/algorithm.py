@@ -95,6 +95,7 @@ class Algorithm(Update):
         names = [*self._check(experience, targets), *learner.aux_names]
         plan, start = learner.plan(trajectory), learner.steps
         parts = jnp.minimum(learner.num_minibatches, plan.count)  # so that none is empty
+        largest = learner.layout == "packed" and -(-len(plan) // learner.num_minibatches)
 
         def goes_on(carry: Carry) -> Array:
             state, learner, means, _ = carry
@@ -126,7 +127,9 @@ class Algorithm(Update):
             zeros = jax.tree.map(
                 jnp.zeros_like, (ravel_pytree(learner.params)[0], means, replay_error)
             )
-            chunks = minibatches.count_chunks(ours, learner.chunk_size, learner.axis)
+            chunks = minibatches.count_chunks(
+                largest or ours.count, learner.chunk_size, learner.axis
+            )
             grads, sums, error = jax.lax.fori_loop(0, chunks, add_chunk, zeros)
             if learner.axis:
                 grads, sums = jax.lax.psum((grads, sums), learner.axis)
@@ -146,7 +149,7 @@ class Algorithm(Update):
             )
 
         first = self.state, learner, dict.fromkeys(names, jnp.float32(0)), jnp.float32(0)
-        state, learner, means, replay_error = jax.lax.while_loop(goes_on, minibatch, first)
+        state, learner, means, replay_error = learner.repeat(goes_on, minibatch, first)
         ours = {REPLAY_ERROR: replay_error, "charts/epochs": (learner.steps - start) // parts}
         return replace(self, state=state).after_update(means), learner, means | ours
 

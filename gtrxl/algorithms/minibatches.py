@@ -5,6 +5,7 @@ sequences, and its gradient is summed over chunks of a fixed size.
 """
 
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,9 +36,9 @@ def steps_of(plan: Plan, shape: tuple[int, ...]) -> Array:
     return edges.cumsum(axis=1)[:, :-1] > 0
 
 
-def count_chunks(minibatch: Plan, size: int, axis: str | None) -> Array:
+def count_chunks(sequences: Any, size: int, axis: str | None) -> Any:
     """How many chunks of `size` sequences each device of `axis` takes."""
-    return -(-minibatch.count // (size * _devices(axis)))
+    return -(-sequences // (size * _devices(axis)))
 
 
 def chunk(minibatch: Plan, i: Array, size: int, axis: str | None) -> Plan:

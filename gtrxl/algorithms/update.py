@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self, dataclass_transform
 
+import jax
 import jax.numpy as jnp
 import optax
 from flax import struct
@@ -11,7 +12,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from gtrxl.data import Plan, SequenceBatch, Trajectory, View, make_sequences, plan_sequences
-from gtrxl.masks import PyTree
+from gtrxl.masks import PyTree, select
 
 Terms = dict[str, Array]
 
@@ -35,6 +36,7 @@ class Learner:
         seq_len, layout, update_epochs, num_minibatches, max_grad_norm: the settings of these names.
         chunk_size: sequences differentiated at once. It changes speed and memory, not the result.
         axis: the `shard_map` axis of the devices, if there are several. Each has the whole rollout.
+        fixed_loops: on an accelerator, where a loop that tests its data waits for the host.
         steps, grad_norm: the gradient steps of this update, and their mean norm before clipping.
     """
 
@@ -51,6 +53,7 @@ class Learner:
     num_minibatches: int = _static()
     chunk_size: int = _static()
     axis: str | None = _static(default=None)
+    fixed_loops: bool = _static(default=False)
     max_grad_norm: Array | None = None
     steps: Array = dataclasses.field(default_factory=lambda: jnp.int32(0))
     grad_norm: Array = dataclasses.field(default_factory=lambda: jnp.float32(0))
@@ -63,6 +66,13 @@ class Learner:
     ) -> SequenceBatch:
         """A batch for `forward`, in which each sequence has the memory that the actor had."""
         return make_sequences(trajectory, self.views, plan, columns)
+
+    def repeat(self, goes_on: Callable[[Any], Any], step: Callable[[Any], Any], carry: Any) -> Any:
+        """A `while_loop` of at most one `step` for each minibatch of each epoch."""
+        if not self.fixed_loops:
+            return jax.lax.while_loop(goes_on, step, carry)
+        most = self.update_epochs * self.num_minibatches
+        return jax.lax.fori_loop(0, most, lambda _, x: select(goes_on(x), step(x), x), carry)
 
     def step(self, grads: PyTree) -> Self:
         """After one step of the optimiser. `grads` is like `params`, or that as one vector."""

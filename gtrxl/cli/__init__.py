@@ -1,6 +1,7 @@
 """The command line. A command imports what it needs when it runs, so that --help is quick."""
 
 import argparse
+import os
 import signal
 import sys
 import threading
@@ -10,7 +11,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
-from gtrxl import __version__
+from gtrxl import __version__, compile_cache
 from gtrxl.errors import DivergedError, UsageError
 
 COMMANDS = {
@@ -47,8 +48,8 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("rest", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     args = parser.parse_args(argv)
     rest = [word for word in args.rest if word != "--no-compile-cache"]
-    if not args.no_compile_cache and rest == args.rest:
-        import_module("gtrxl.cli.compile_cache").enable()
+    if args.no_compile_cache or rest != args.rest:
+        os.environ[compile_cache.SWITCH] = "false"
     try:
         with warnings.catch_warnings(), _keeping_interrupts():
             warnings.showwarning = _show_warning

@@ -50,6 +50,22 @@ PRESETS: dict[str, dict[str, Any]] = {
         "aux": {"reward": {"weight": 2.0}},
     },
 }
+PRESETS["large"] = merge(
+    flatten(PRESETS["general"]),
+    flatten(
+        {
+            "total_timesteps": 100_000_000,
+            "rollout": {"num_envs": 1024, "num_steps": 128, "seq_len": 128},
+            "inputs": {"counts": 128},
+            "encoder": {"hidden_dims": [256]},
+            "core": {"embed_dim": 256, "num_layers": 2, "num_heads": 4, "memory_length": 256}
+            | {"position": "rotary", "attention_scale": 1.0, "norm_position": "pre"}
+            | {"dtype": "bfloat16"},
+            "actor_critic": {"hidden_dims": [256]},
+            "ppo": {"learning_rate": 1e-3},
+        }
+    ),
+)
 
 
 def expand(settings: dict[str, Any]) -> dict[str, Any]:

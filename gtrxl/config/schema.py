@@ -75,7 +75,7 @@ class Config(Section):
     """Which of its checkpoints: last, best, or an update's number."""
     freeze: tuple[str, ...] = ()
     """Parts of the network that stay as they start, such as encoder or core/layers_0."""
-    num_devices: SizeOrAuto = 1
+    num_devices: SizeOrAuto = "auto"
     """Devices to train on, data-parallel, counted over all hosts; or auto, for the fastest."""
     check_memory: bool = True
     """Refuse a run whose estimated memory exceeds what is available."""

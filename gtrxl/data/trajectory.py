@@ -20,6 +20,7 @@ from gtrxl.data.views import (
     join,
     steps_in,
     take,
+    take_runs,
 )
 
 
@@ -84,6 +85,8 @@ class Trajectory:
         if self.continues and view.depth > prefix:
             raise ValueError(f"{view} needs {view.depth} earlier steps; the history had {prefix}")
         column, index, place = self.columns[view.column], *map(view.shifted, (steps, position))
+        if view.is_run and view.depth <= prefix:
+            return take_runs(column, rows, index[..., 0] + prefix, place >= 0)
         if not view.looks_ahead:
             return take(column, rows, index + prefix, place >= 0)
         ahead, length = view.shifted(jnp.zeros_like(steps)), self.position.shape[1]

@@ -1,6 +1,6 @@
 """Views: which columns a network reads, and how far back or ahead."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -44,9 +44,21 @@ class View:
         return max(self._ends) > 0
 
     @property
+    def is_run(self) -> bool:
+        """Whether it is of several steps in a row, none of them ahead."""
+        shift = self.shift
+        return isinstance(shift, range) and shift.step == 1 and len(shift) > 1 and shift[-1] <= 0
+
+    @property
     def _ends(self) -> tuple[int, ...]:
         shifts = self.shift if isinstance(self.shift, range) else [self.shift]
         return (shifts[0], shifts[-1]) if shifts else (0,)
+
+    def at(self, step: int) -> Callable[[Array], Array]:
+        """From an array [B, T, ...] to this view of one step, which it must hold all of."""
+        if not isinstance(shift := self.shift, range):
+            return lambda x: x[:, step + shift]
+        return lambda x: x[:, step + shift.start :: shift.step][:, : len(shift)]
 
     def shifted(self, x: Array) -> Array:
         """Indices `x` moved by each shift."""
@@ -74,6 +86,23 @@ def take(column: PyTree, rows: Array, index: Array, real: Array) -> Window:
         if leaf.shape[1] == 0:
             return jnp.zeros(index.shape + leaf.shape[2:], leaf.dtype)
         return leaf.at[rows, index].get(mode="clip", wrap_negative_indices=False)
+
+    return Window(blank_out(real, jax.tree.map(gather, column)), real)
+
+
+def take_runs(column: PyTree, rows: Array, first: Array, real: Array) -> Window:
+    """`take`, where the last axis of the index counts up from `first` and stays in the column.
+
+    Copying whole runs is several times as fast as looking up each step.
+    """
+    rows = jnp.broadcast_to(jnp.expand_dims(rows, range(rows.ndim, first.ndim)), first.shape)
+
+    def gather(leaf: Array) -> Array:
+        axes = jax.lax.GatherDimensionNumbers(
+            tuple(range(first.ndim, first.ndim + leaf.ndim - 1)), (0,), (0, 1)
+        )
+        sizes = 1, real.shape[-1], *leaf.shape[2:]
+        return jax.lax.gather(leaf, jnp.stack([rows, first], -1), axes, sizes, mode="clip")
 
     return Window(blank_out(real, jax.tree.map(gather, column)), real)
 
@@ -119,7 +148,7 @@ class History:
 
     def inputs(self, views: Views, current: Columns) -> dict[str, Window]:
         """Serve the next step, [B, ...]. `current` is what is known of it, such as `obs`."""
-        rows, served = jnp.arange(len(self.position)), {}
+        served = {}
         for name, view in views.items():
             if view.looks_ahead:
                 raise ValueError(f"view {name!r} looks into the future, which an actor cannot")
@@ -132,8 +161,8 @@ class History:
                     raise ValueError(f"view {name!r} reads {view.column!r} before it is known")
                 now = jax.tree.map(lambda x: jnp.asarray(x)[:, None], current[view.column])
                 column = now if column is None else join(column, now)
-            index = view.shifted(jnp.full_like(rows, depth))
-            served[name] = take(column, rows, index, view.shifted(self.position) >= 0)
+            real = view.shifted(self.position) >= 0
+            served[name] = Window(blank_out(real, jax.tree.map(view.at(depth), column)), real)
         return served
 
     def append(self, step: Columns) -> "History":

@@ -1,6 +1,7 @@
 """A gymnasium vector environment as a batch. Every environment outside JAX comes this way."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from itertools import chain
 from typing import Any, Literal
 
@@ -33,7 +34,7 @@ class GymVector:
     A row is `idle` in a step that only resets it, and while it waits for its agent.
     """
 
-    pure = False
+    pure = is_hurried = False
 
     def __init__(
         self, env: Any, spec: Spec, close: Callable[[], None], use: Use, reported: set[str]
@@ -55,7 +56,7 @@ class GymVector:
             return None, self._observe(obs, rows, nowhere.astype(np.float32), ~nowhere, nowhere)
 
     def step(self, state: None, action: Any) -> tuple[None, Observation, Transition]:
-        with self.sandbox:  # entered while the action is still being computed
+        with nullcontext() if self.is_hurried else self.sandbox:
             obs, reward, *flags, info = checked_step(self.env, self.spec.on_host(action))
             obs, rows = next_obs, last = self._read(obs, info)
             idle, reward = self.idle, self._column("the reward", reward, np.float32)
@@ -80,6 +81,23 @@ class GymVector:
         ends = terminated | idle, truncated
         step = Transition(following, reward, *ends, logged, recorded, next_privileged=hidden)
         return None, seen, step._replace(idle=idle) if self.may_idle else step
+
+    @contextmanager
+    def hurried(self) -> Iterator[None]:
+        """For many steps, between which nothing else draws random numbers.
+
+        The sandbox stays open. Values are left for the caller to check, once for all the steps,
+        unless a step raises: what it was given may then be the cause.
+        """
+        self.is_hurried = True
+        try:
+            with self.sandbox:
+                yield
+        except Exception:
+            raise_faults(self.spec.faults(self.obs))
+            raise
+        finally:
+            self.is_hurried = False
 
     def _read(self, obs: Any, info: Any) -> tuple[Any, Infos]:
         """A copy of the observations, and each row's info."""
@@ -109,7 +127,8 @@ class GymVector:
             spec.find_mask(obs, dict.fromkeys(chain(*rows)))  # refuses one that turns up late
         self.obs, self.idle = obs, idle
         obs, hidden = self._split(obs, rows, idle)
-        raise_faults(spec.faults(obs, reward, mask, hidden))
+        if mask is not None or not self.is_hurried:  # no action can be drawn under a wrong mask
+            raise_faults(spec.faults(obs, reward, mask, hidden))
         return Observation(obs, mask, reward, start, hidden)
 
     def _split(self, obs: Any, rows: Infos, unread: np.ndarray) -> tuple[Any, Any]:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from gymnasium.spaces import Box
 
+from gtrxl import backend
 from gtrxl.envs import info as infos
 from gtrxl.envs import spaces
 from gtrxl.envs.jax_env import JaxEnv, TimeStep, checked
@@ -80,8 +81,11 @@ def _replace_where(ended: Any, rows: PyTree, begin: Callable[[Any], PyTree], key
     """`select(ended, begin(keys), rows)`, at the cost of about as many resets as have ended.
 
     While many wait, all rows are reset at once; the rest, a few at a time. These are loops because
-    under `vmap` a `cond` would run both of its branches.
+    under `vmap` a `cond` would run both of its branches. On an accelerator, though, they would
+    wait for the host at every step.
     """
+    if backend.on_accelerator():
+        return select(ended, begin(keys), rows)
     size = len(ended)
     few = math.ceil(size / 64)
 

@@ -1,7 +1,7 @@
 """Batches of several tasks as one batch."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import jax
@@ -35,6 +35,9 @@ class Mixture:
         each = zip(self._steps, state, self._split(action), strict=True)
         states, observations, steps = zip(*(step(s, a) for step, s, a in each), strict=True)
         return states, self._join(observations), self._join([self._filled(x, steps) for x in steps])
+
+    def hurried(self) -> AbstractContextManager[None]:
+        return nullcontext()  # its parts' sandboxes cannot all be open
 
     def close(self) -> None:
         with ExitStack() as stack:

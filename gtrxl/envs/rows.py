@@ -47,7 +47,8 @@ class Rows(ABC):
 
     def _copied(self, obs: Any, info: Mapping[str, Any]) -> Seen:
         """Copies, as a buffer may be used again. Of `info`, the numbers and what is read."""
-        obs = obs.copy() if type(obs) is np.ndarray else deepcopy(obs)
+        if not isinstance(obs, spaces.SCALAR):
+            obs = obs.copy() if type(obs) is np.ndarray else deepcopy(obs)
         if not info:
             return obs, {}
         read = {key: deepcopy(info[key]) for key in self.read_keys if key in info}
@@ -141,7 +142,7 @@ def by_agent(values: Any) -> Mapping[Any, Any]:
 
 
 def _scalars(reward: Any, terminated: Any, truncated: Any) -> tuple[float, bool, bool]:
-    if not (type(reward) is float and type(terminated) is type(truncated) is bool):
+    if not (isinstance(reward, (int, float)) and type(terminated) is type(truncated) is bool):
         reward = float(spaces.one("the reward", reward))
         terminated = bool(spaces.one("terminated", terminated))
         truncated = bool(spaces.one("truncated", truncated))

@@ -20,6 +20,7 @@ from gtrxl.config.names import SAFE_PATH, starting_python
 from gtrxl.envs.lease import GRACE
 from gtrxl.envs.sandbox import Sandbox
 from gtrxl.errors import UsageError
+from gtrxl.machine import sharing_cards
 
 PATIENCE = 60  # seconds of silence, after which a worker is named in a notice
 
@@ -31,7 +32,7 @@ class Worker:
         self.name, self.has_answered = f"the worker of environment {index}", False
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
-        with closing(theirs), starting_python() as changed_path:
+        with closing(theirs), starting_python() as changed_path, sharing_cards():
             arguments = theirs, self.name, changed_path
             self.process = context.Process(target=_serve, args=arguments, daemon=True)
             self.process.start()

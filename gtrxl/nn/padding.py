@@ -8,6 +8,7 @@ from jax import Array
 
 from gtrxl.masks import PyTree, blank_out
 from gtrxl.nn.core import Core, as_flags, check_input, check_memory, stream_dtype
+from gtrxl.nn.kernels import stored
 
 
 def padding_last(
@@ -32,7 +33,8 @@ def padding_last(
     else:
         places = real_first(valid)
         x, starts, real = moved(blank_out(valid, (x, starts, valid)), places)
-        y, memory = read(x, memory, starts, real)
+        y, memory = read(stored(x), memory, starts, real)
+        y = stored(y)
         y = blank_out(valid, y.at[places].get(unique_indices=True, mode="promise_in_bounds"))
     return y, jax.lax.stop_gradient(memory)
 

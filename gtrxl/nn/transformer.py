@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gtrxl import options
-from gtrxl.nn import parts
+from gtrxl.nn import kernels, parts
 from gtrxl.nn.attention import Attention
 from gtrxl.nn.core import check_choice, check_positive, head_size
 from gtrxl.nn.kernels.attention import FastAttention
@@ -77,7 +77,8 @@ def _checked(gate: Any) -> Callable[[Array, Array], Array]:
     def join(x: Array, y: Array) -> Array:
         out = gate(x, y)
         parts.check_result("gate", gate, "its output", out, x.shape)
-        return out.astype(x.dtype)
+        out = out.astype(x.dtype)
+        return kernels.stored(out) if x.ndim > 2 else out  # a single step has too little to store
 
     return join
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gtrxl.nn import kernels
+from gtrxl import backend
 from gtrxl.runs.loop import Loop
 from gtrxl.runs.run import Run
 from gtrxl.signals import deferred_signals
@@ -18,7 +18,7 @@ from gtrxl.training.trainer import Trainer
 
 def gains() -> bool:
     """Whether this is the faster way here. A CPU's core is kept busy by one seed."""
-    return kernels.on_accelerator()
+    return backend.on_accelerator()
 
 
 def run_together(loops: Sequence[Loop], on_end: Callable[[int, Run | Exception], Any]) -> None:

@@ -119,7 +119,7 @@ class Loop:
             self.writer.begin(self.stretch)
         if is_first_host():
             if self.progress:
-                say(describe_size(self.agent))
+                say(f"{describe_size(self.agent)}, on {trainer.devices.count} device(s)")
             stack.enter_context(closing(self.logger)).open(config)
 
     def advance(self, stop: Stop, state: State, metrics: dict[str, Any], seconds: float) -> bool:

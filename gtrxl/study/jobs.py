@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gtrxl.errors import DivergedError, UsageError
+from gtrxl.machine import sharing_cards
 from gtrxl.storage.files import claim, write_file
 from gtrxl.storage.folder import CONFIG, read_metrics
 from gtrxl.study.curves import Pruning, steps_at
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from gtrxl.runs.run import Run
 
 
+@sharing_cards()
 def check(trials: Iterable[Trial]) -> UsageError | None:
     """The first reason why these trials cannot run here, if there is one."""
     from gtrxl.runs.start import validate
@@ -37,6 +39,7 @@ def check(trials: Iterable[Trial]) -> UsageError | None:
     return None
 
 
+@sharing_cards()
 def gain_by_vmap(trials: Iterable[Trial], wanted: bool | None) -> set[str]:
     """The names of those whose seeds are to run as one program. With None, the device decides."""
     from gtrxl.runs.lockstep import gains
@@ -51,6 +54,7 @@ def gain_by_vmap(trials: Iterable[Trial], wanted: bool | None) -> set[str]:
     return {t.name for t in trials if (gains() if wanted is None else wanted) and can(t)}
 
 
+@sharing_cards()
 def run_trials(
     trials: Sequence[Trial], out: Path, pruning: Mapping[str, Pruning] = {}
 ) -> list[Ending]:

@@ -92,7 +92,7 @@ class _Worker:
     def __init__(self, cores: list[Any], cards: list[Any]) -> None:
         self._cores, self._dismissed, self._lock = cores, False, threading.Lock()
         self._env = {
-            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # so that workers can share a card
+            machine.PREALLOCATE: "false",  # so that workers can share a card
             "JAX_NUM_CPU_DEVICES": str(len(cores)),  # a later trial may ask for them
             **os.environ,
             **({"CUDA_VISIBLE_DEVICES": ",".join(cards)} if cards else {}),

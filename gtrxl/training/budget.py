@@ -6,12 +6,12 @@ from collections.abc import Mapping
 import jax
 from jax.stages import Compiled
 
+from gtrxl import backend
 from gtrxl.agents.model import Model
 from gtrxl.data.views import depths
 from gtrxl.errors import UsageError
 from gtrxl.machine import available_memory
 from gtrxl.masks import PyTree
-from gtrxl.nn import kernels
 
 # Steps that a CPU differentiates at once: few enough to stay in its cache, and enough for one
 # device to share between cores. Of several devices, each takes half as many.
@@ -29,7 +29,7 @@ WORK = "rollout.seq_len, core.memory_length, the network's size or the rollout's
 def chunk_size(span: int, seq_len: int, minibatch: float, devices: int = 1) -> int:
     """How many of a `minibatch` of sequences a device takes at once: an even share that fits."""
     sequences = math.ceil(minibatch / devices)
-    if kernels.on_accelerator():
+    if backend.on_accelerator():
         return sequences
     cost = seq_len + span // 8 + seq_len * span // 128  # in steps: its own, its memory, its scores
     most = max(1, CHUNK_STEPS // min(devices, 2) // cost)

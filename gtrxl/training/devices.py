@@ -1,6 +1,5 @@
 """Data parallelism: rows act on their own device, and all devices share out each minibatch."""
 
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -10,10 +9,10 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from gtrxl import backend
 from gtrxl.compiled import is_traced
 from gtrxl.errors import UsageError
 from gtrxl.machine import available_cores
-from gtrxl.nn import kernels
 
 AXIS = "data"
 LEAST_STEPS = 128  # of a minibatch, for a core: with fewer, it would mostly wait for the others
@@ -85,14 +84,8 @@ def _fastest(rows: int, sequences: float, seq_len: int) -> int:
         if rows % found:
             raise UsageError(f"the hosts' {found} devices must divide rollout.num_envs ({rows})")
         return found
-    if kernels.on_accelerator():
+    if backend.on_accelerator():
         return most(min(found, sequences))
-    if found < cores:
-        warnings.warn(
-            f"num_devices is auto, and {cores} would be fastest, but JAX has started with {found}. "
-            f'Before it starts, run jax.config.update("jax_num_cpu_devices", {cores})',
-            stacklevel=4,
-        )
     return most(min(found, cores))
 
 
@@ -101,6 +94,14 @@ def _split_cpu(count: int) -> None:
         with suppress(RuntimeError):  # too late once JAX has started
             if not jax.distributed.is_initialized():
                 jax.config.update("jax_num_cpu_devices", count)
+
+
+def require_dtype(dtype: str) -> None:
+    if dtype == "bfloat16" and (found := backend.compute_capability() or 8) < 8:
+        raise UsageError(
+            f"core.dtype is bfloat16, but this card, of compute capability {found}, has no such "
+            "products: they came with 8.0. Set it to float32"
+        )
 
 
 def is_first_host() -> bool:

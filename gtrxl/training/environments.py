@@ -10,7 +10,7 @@ import numpy as np
 
 from gtrxl.agents.model import Model
 from gtrxl.agents.rollout import Actor, Columns, play
-from gtrxl.compiled import SharedJit
+from gtrxl.compiled import RUN_ONCE, SharedJit
 from gtrxl.config.environment import EvalEnvConfig
 from gtrxl.config.schema import Config
 from gtrxl.envs import Spec
@@ -71,7 +71,7 @@ class Environments:
 
     def reset(self, seeds: Any) -> tuple[Any, Any]:
         return (
-            SharedJit(self._vector.reset)(seeds)
+            SharedJit(self._vector.reset, options=RUN_ONCE)(seeds)
             if self.pure
             else self._vector.reset(np.asarray(seeds))
         )

@@ -101,16 +101,21 @@ def reward_scale(returns: Moments) -> Array:
     return jnp.sqrt(jnp.where(square > 0, square, 1))
 
 
-def next_values(model: Model, variables: PyTree, trajectory: Trajectory) -> Array:
+def next_values(
+    model: Model, variables: PyTree, trajectory: Trajectory, truncates: bool = True
+) -> Array:
     """The value of what each step led to, [B, T].
 
     Mostly that is the next step's. Only where an episode is cut, by a truncation or by the
     rollout's end, does the network run again: on the next observation, with that episode's memory.
+    Unless it `truncates`, the number of cuts is known, so the loop waits for no host.
     """
-    cut = trajectory["truncated"].at[:, -1].set(True) & ~trajectory["terminated"]
+    cut = (trajectory["truncated"] & ~trajectory["terminated"]).at[:, -1].set(True)
     batch, steps = cut.shape
     size = chunk_size(model.network.span, 1, batch)
-    rows, at = jnp.nonzero(cut, size=batch * steps + size, fill_value=(batch, steps))
+    rows, at = jnp.nonzero(
+        cut, size=batch * (steps if truncates else 1) + size, fill_value=(batch, steps)
+    )
 
     def fill(i: Array, values: Array) -> Array:
         row, t = (jax.lax.dynamic_slice_in_dim(x, i * size, size) for x in (rows, at))
@@ -120,4 +125,4 @@ def next_values(model: Model, variables: PyTree, trajectory: Trajectory) -> Arra
         return values.at[row, t].set(value, mode="drop")
 
     following = jnp.roll(trajectory["value"], -1, axis=1)
-    return jax.lax.fori_loop(0, -(-cut.sum() // size), fill, following)
+    return jax.lax.fori_loop(0, -(-(cut.sum() if truncates else batch) // size), fill, following)

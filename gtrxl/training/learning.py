@@ -1,6 +1,6 @@
 """The learning half of an update, as a pure function of a rollout."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -65,7 +65,7 @@ class Learning:
     aux: AuxLosses
     frozen: Frozen
     optimizer: Optimizer
-    learner: Callable[..., Learner]
+    learner: partial[Learner]
     scores: Mapping[str, experience.Scores]
     rows: Mapping[str, Any]
     normalize_reward: bool
@@ -136,7 +136,9 @@ class Learning:
             if self.normalize_reward
             else reward,
             standard_reward=standardize(reward / jnp.where(size > 0, size, 1), real),
-            next_value=experience.next_values(self.model, old.variables, steps),
+            next_value=experience.next_values(
+                self.model, old.variables, steps, self.bootstrap_truncated
+            ),
         )
         names = self.model.blank_trajectory(self.views, 1, 1).columns
         if missing := names.keys() - steps.columns.keys():
@@ -168,7 +170,7 @@ class Learning:
         return self.learner(
             params=trained(old.variables, old.aux, self.frozen),
             opt_state=old.opt_state,
-            optimizer=self.optimizer.at(now.learning_rate),
+            optimizer=self.optimizer.at(now.learning_rate, self.learner.keywords["axis"]),
             forward=forward,
             auxiliary=auxiliary,
             aux_names=tuple(f"aux_{name}" for name in old.aux),

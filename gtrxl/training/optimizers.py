@@ -8,11 +8,11 @@ import jax
 import numpy as np
 import optax
 from jax import Array
-from jax.flatten_util import ravel_pytree
 
 from gtrxl.config.names import label_of
 from gtrxl.errors import UsageError
 from gtrxl.masks import PyTree
+from gtrxl.training.packing import VECTOR, Packing
 
 OptimizerLike: TypeAlias = (
     optax.GradientTransformation | Callable[..., optax.GradientTransformation]
@@ -46,15 +46,13 @@ class Optimizer:
     """
 
     def __init__(self, make: OptimizerLike, kwargs: Mapping[str, Any], shapes: PyTree):
-        self._make, self._kwargs = make, kwargs
-        if self._kwargs and not callable(self._make):
+        self._make = make
+        if kwargs and not callable(make):
             raise UsageError("optimizer.kwargs cannot apply to an optimiser that is already made")
-        # Adam treats each number alone. On one vector, learning compiles in a fifth less time.
-        kinds = {x.dtype.name for x in jax.tree.leaves(shapes)}
-        self._joins, self._shapes = self._make is adam and kinds == {"float32"}, shapes
+        self._packing, self._kwargs = _packing(make, kwargs, shapes)
         name = label_of(make)
-        usual = self._make is adam and not self._kwargs
-        self.follows_rate = usual or self._try(name, shapes)
+        usual = make in (adam, muon) and not kwargs
+        self.follows_rate = usual or self._try(name, kwargs, shapes)
         if callable(self._make) and not self.follows_rate:
             warnings.warn(
                 f"the updates of the optimiser {name} do not read the rate that it is given, so "
@@ -62,9 +60,9 @@ class Optimizer:
                 stacklevel=2,
             )
 
-    def at(self, rate: Array) -> optax.GradientTransformation:
+    def at(self, rate: Array, axis: str | None = None) -> optax.GradientTransformation:
         made = self._make(rate, **self._kwargs) if callable(self._make) else self._make
-        made = _on_one_vector(made) if self._joins else made
+        made = self._packing.around(made, axis) if self._packing else made
 
         def update(grads: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
             """optax's `inject_hyperparams` would go on with the rate that its state began with."""
@@ -75,26 +73,13 @@ class Optimizer:
 
     def by_parameter(self, state: PyTree) -> PyTree:
         """A state as a checkpoint holds it."""
-        leaves, tree = jax.tree.flatten(self._shapes)
-
-        def split(vector: Array) -> PyTree:
-            parts = np.split(np.asarray(vector), np.cumsum([x.size for x in leaves])[:-1])
-            return jax.tree.unflatten(tree, map(np.reshape, parts, (x.shape for x in leaves)))
-
-        return jax.tree.map(lambda x: split(x) if self._joins and x.ndim else x, state)
+        return self._packing.by_parameter(state) if self._packing else state
 
     def joined(self, saved: PyTree) -> PyTree:
         """The inverse of `by_parameter`."""
+        return self._packing.packed(saved) if self._packing else saved
 
-        def is_moment(x: Any) -> bool:
-            return self._joins and isinstance(x, dict)
-
-        def join(x: PyTree) -> PyTree:
-            return np.concatenate(jax.tree.leaves(x), axis=None) if is_moment(x) else x
-
-        return jax.tree.map(join, saved, is_leaf=is_moment)
-
-    def _try(self, name: str, shapes: PyTree) -> bool:
+    def _try(self, name: str, given: Mapping[str, Any], shapes: PyTree) -> bool:
         """Trace one update, and say whether it depends on the rate."""
 
         def updates(rate: Array, first_rate: Array, params: PyTree) -> PyTree:
@@ -109,7 +94,7 @@ class Optimizer:
                 "that peaks at 1, as in `optax.adam(lambda step: rate * schedule(step))`"
             ) from error
         except (TypeError, ValueError, AttributeError) as error:
-            about = f" with optimizer.kwargs {self._kwargs}" if self._kwargs else ""
+            about = f" with optimizer.kwargs {given}" if given else ""
             raise UsageError(f"cannot use the optimiser {name}{about}: {error}") from error
         reached = {id(program.invars[0])}
         for equation in program.eqns:
@@ -118,22 +103,22 @@ class Optimizer:
         return not reached.isdisjoint(map(id, program.outvars))
 
 
-def _on_one_vector(inner: optax.GradientTransformation) -> optax.GradientTransformation:
-    """As `optax.flatten`. With its offsets hidden, XLA compiles one slice for each shape."""
+def _packing(
+    make: OptimizerLike, kwargs: Mapping[str, Any], shapes: PyTree
+) -> tuple[Packing | None, Mapping[str, Any]]:
+    """Adam treats each number alone, and Muon each matrix. The arguments that they then need.
 
-    def update(grads: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
-        vector, state = inner.update(ravel_pytree(grads)[0], state)
-        leaves, tree = jax.tree.flatten(grads)
-        starts = jax.lax.optimization_barrier([*np.cumsum([0, *(x.size for x in leaves[:-1])])])
-        parts = (
-            jax.lax.dynamic_slice(vector, [i], [x.size], allow_negative_indices=False).reshape(
-                x.shape
-            )
-            for i, x in zip(starts, leaves, strict=True)
-        )
-        return jax.tree.unflatten(tree, parts), state
-
-    return optax.GradientTransformation(lambda params: inner.init(ravel_pytree(params)[0]), update)
+    Packed, the default recipe's learning compiles in a fifth less time.
+    """
+    if {x.dtype.name for x in jax.tree.leaves(shapes)} == {"float32"}:
+        if make is adam:
+            return Packing(shapes, lambda x: VECTOR), kwargs
+        if make is muon and kwargs.keys() <= {"matrix_share", "adam_share"}:
+            packing = Packing(shapes, lambda x: x.shape if x.ndim == 2 else VECTOR)
+            matrices = optax.contrib.MuonDimensionNumbers(1, 2)
+            axes = {name: None if name == VECTOR else matrices for name in packing.places}
+            return packing, {**kwargs, "muon_weight_dimension_numbers": axes}
+    return None, kwargs
 
 
 def _is_injected(state: Any) -> bool:

@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gtrxl import backend
 from gtrxl.agents import rollout
 from gtrxl.agents.agent import Agent
 from gtrxl.agents.build import NetworkLike, build_model
 from gtrxl.agents.model import Carry
 from gtrxl.algorithms import PQN, Learner
-from gtrxl.compiled import SharedJit, is_debugging, is_traced
+from gtrxl.compiled import RUN_ONCE, SharedJit, is_debugging, is_traced
 from gtrxl.config.learning import AuxConfig
 from gtrxl.config.names import label_of
 from gtrxl.config.parts import find_part, replaced_by
@@ -30,7 +31,7 @@ from gtrxl.storage.source import read_source, with_source
 from gtrxl.training import budget
 from gtrxl.training.aux_losses import AuxLosses, build_losses, by_key
 from gtrxl.training.demonstrations import Demonstrations
-from gtrxl.training.devices import ROWS, WHOLE, Devices, all_rows, own_rows
+from gtrxl.training.devices import ROWS, WHOLE, Devices, all_rows, own_rows, require_dtype
 from gtrxl.training.environments import Environments, block_of
 from gtrxl.training.experience import ENDS, EpisodeSums, by_task, info_metrics
 from gtrxl.training.health import Health
@@ -95,6 +96,7 @@ class Trainer:
 
         self.model = model = build_model(config, self.spec, network)
         self.source.check(model)
+        require_dtype(config.core.dtype)
         if config.check_memory:
             budget.check_shapes(model, shape.num_envs, shape.num_steps)
         losses = AuxLosses(build_losses(config, self.spec, by_key(aux)), model)
@@ -122,6 +124,7 @@ class Trainer:
                     model.network.span, seq_len, sequences, self.devices.count
                 ),
                 axis=self.devices.axis,
+                fixed_loops=backend.on_accelerator(),
             ),
             scores=self.source.scores,
             rows=self.source.rows(shape.num_envs),
@@ -137,7 +140,10 @@ class Trainer:
     def init(self, key: Array) -> State:
         """The state before the first update. `train` begins from `jax.random.key(config.seed)`."""
         weights_key, key = jax.random.key_data(jax.random.split(key))
-        variables, aux = self.model.init(weights_key), self._learning.aux.init(weights_key)
+        variables, aux = (
+            self.model.init(weights_key),
+            SharedJit(self._learning.aux.init, options=RUN_ONCE)(weights_key),
+        )
         weights = {"variables": variables, "aux": aux, "returns": BLANK_RETURNS}
         return self.start(key, overlaid(weights, self.inherited))
 
@@ -261,7 +267,7 @@ class Trainer:
             health, episodes = jax.tree.map(jnp.zeros_like, health), EpisodeSums.blank(shape[0])
             return State(learner, carry, episodes, settings, health, zero), seeds[:, 0]
 
-        return SharedJit(start)
+        return SharedJit(start, options=RUN_ONCE)
 
     def _acting(self, state: State) -> tuple[Any, ...]:
         """What the actor needs of a state: the variables, and what gives its epsilon."""

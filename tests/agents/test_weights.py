@@ -69,6 +69,8 @@ def test_the_best_is_chosen_by_any_metric(tmp_path):
     gtrxl.train(tiny(settings), tmp_path / "a", env=Ragged(), init_from=source, progress=False)
     run = gtrxl.resume(tmp_path / "a", env=Ragged(), progress=False)  # it needs no init_from
     assert "init_from" in run._record.history[0]["own_code"]
-    assert gtrxl.load(run, checkpoint="best").metrics["eval/steps"][-1] == min(run.metrics["eval/steps"])
+    assert gtrxl.load(run, checkpoint="best").metrics["eval/steps"][-1] == min(
+        run.metrics["eval/steps"]
+    )
     with pytest.raises(UsageError, match=r"'sucess', but an evaluation has .*steps"):
         gtrxl.train(tiny(settings).updated({"eval.metric": "sucess"}), env=Ragged(), progress=False)

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from gtrxl import GTrXL
-from gtrxl.nn import CNN, PolicyHead, Position, kernels
+from gtrxl import GTrXL, backend
+from gtrxl.nn import CNN, PolicyHead, Position
 from gtrxl.nn.attention import Attention
 from gtrxl.nn.kernels import attention as fast_attention
 from gtrxl.nn.kernels import layers
@@ -142,7 +142,7 @@ def test_an_accelerator_fuses_only_what_equals_plain(position, groups, edited, f
 
     expected = run(auto.clone(implementation="plain"))
     queries, real = [], jax.nn.dot_product_attention
-    monkeypatch.setattr(kernels, "on_accelerator", lambda: True)
+    monkeypatch.setattr(backend, "on_accelerator", lambda: True)
     monkeypatch.setattr(fast_attention, "BLOCK", 4)
     monkeypatch.setattr(
         jax.nn,

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import pytest
 
 import gtrxl
-from gtrxl.nn import kernels
+from gtrxl import backend
 from gtrxl.runs import lockstep
 from gtrxl.storage.files import write_file
 from gtrxl.study import jobs, scheduling, store, sweep
@@ -80,5 +80,5 @@ def test_by_default_it_is_for_jax_environments_on_an_accelerator(tmp_path, monke
         batches = scheduling._batches(Inline(), gtrxl.Study.from_dict(gymnasium).trials, True)
     assert [len(batch) for batch in batches] == [1, 1]
     assert jobs.gain_by_vmap(trials, None) == set()
-    monkeypatch.setattr(kernels, "on_accelerator", lambda: True)
+    monkeypatch.setattr(backend, "on_accelerator", lambda: True)
     assert jobs.gain_by_vmap(trials, None) == {trials[0].name}

@@ -10,7 +10,7 @@ import jax
 import pytest
 
 import gtrxl
-from gtrxl.nn import kernels
+from gtrxl import backend
 from gtrxl.training import budget, devices
 from tests.helpers import Ragged, assert_close, compilations, tiny, train, trainer_for
 
@@ -119,7 +119,7 @@ assert gtrxl.Trainer({"num_devices": "auto", "env.id": "gtrxl/RepeatAfterMe-v0"}
 
 @pytest.mark.parametrize(("dtype", "position"), [("float32", "relative"), ("bfloat16", "rotary")])
 def test_an_update_lowers_for_cuda_with_no_host_callback(dtype, position, monkeypatch):
-    monkeypatch.setattr(kernels, "on_accelerator", lambda: True)
+    monkeypatch.setattr(backend, "on_accelerator", lambda: True)
     monkeypatch.setattr(budget, "CHUNK_STEPS", 1)  # a CPU's limit
     settings = {"core.dtype": dtype, "core.position": position, "core.num_kv_heads": 1}
     trainer = gtrxl.Trainer(tiny(settings | {"aux.reward.weight": 1}), env=Ragged())

@@ -4,8 +4,17 @@ Beside each trick is how much longer the core's gradient, or its acting, takes w
 core of a CPU, at a shape of docs/performance.md. Gradients are 80 to 90% of an update.
 """
 
+from typing import Any
+
 import jax
 
+from gtrxl import backend
 
-def on_accelerator() -> bool:
-    return jax.default_backend() != "cpu"
+
+def stored(x: Any) -> Any:
+    """`x`, computed once and kept, as is its gradient.
+
+    XLA's CPU compiler would compute it again within each operation that reads it, and would do the
+    same for all that it comes from. Without this, gradients take +20% at the small shape.
+    """
+    return x if backend.on_accelerator() else jax.lax.optimization_barrier(x)

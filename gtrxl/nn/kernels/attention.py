@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gtrxl import backend
 from gtrxl.nn import kernels
 from gtrxl.nn.attention import Attention
 from gtrxl.nn.kernels import fused
@@ -48,13 +49,12 @@ class FastAttention(Attention):
 
         Without this, gradients take twice as long at the long shape, in episodes of 30 steps.
         """
-        slots = self.memory_length
-        lengths = [n for n in (slots // 8, slots // 2) if n >= LEAST_SLOTS] + [slots]
+        slots, lengths = self.memory_length, self.lengths
 
         def newest(n: int) -> tuple[Array, Array | None]:
-            return Attention.__call__(self, e, mem[:, slots - n :], reach)
+            return Attention.__call__(self, e, kernels.stored(mem[:, slots - n :]), reach)
 
-        if len(lengths) == 1 or self.is_recording or kernels.on_accelerator():
+        if len(lengths) == 1:
             return newest(slots)
         # No query of a block sees further back than its first does.
         enough = jnp.stack([reach[:, :: _block_size(e.shape[1], n)].max() <= n for n in lengths])
@@ -70,15 +70,17 @@ class FastAttention(Attention):
 
         def cut(x: Array, overlap: int = 0) -> Array:
             """[B, overlap + T, ...] to [B * blocks, overlap + size, ...]."""
+            if blocks == 1:
+                return x
             x = _padded(x, 1, 0, blocks * size - steps)
             pieces = [x[:, t : t + overlap + size] for t in range(0, blocks * size, size)]
-            return jax.lax.collapse(jnp.stack(pieces, axis=1), 0, 2)
+            return jax.lax.collapse(kernels.stored(jnp.stack(kernels.stored(pieces), axis=1)), 0, 2)
 
         def join(x: Array) -> Array:
             return x.reshape(batch, blocks * size, *x.shape[2:])[:, :steps]
 
         block = cut(q), cut(k, slots), cut(val, slots), i[:size], j[: slots + size], cut(reach)
-        if kernels.on_accelerator() and not self.is_recording and fused.equals_definition(self):
+        if backend.on_accelerator() and not self.is_recording and fused.equals_definition(self):
             return join(fused.attend(self, *block)), None
         with jax.softmax_custom_jvp(True):  # the default in JAX 0.12. Without: +16%, long shape
             heads, weights = super().attend(*block, encoding)
@@ -89,15 +91,36 @@ class FastAttention(Attention):
         return KVCache(k, v, jnp.int32(self.memory_length), self.encoding()).with_rows((k, v))
 
     def step(self, e: Array, cache: KVCache, reach: Array) -> tuple[Array, Array | None, KVCache]:
+        """Reading only the slots in reach makes acting 1.6 times as fast at the long shape."""
         slots, (keys, values, slot, encoding) = self.memory_length + 1, cache
         key, value = (x.astype(self.dtype).swapaxes(1, 2) for x in self.keys_and_values(e))
         keys = jax.lax.dynamic_update_slice_in_dim(keys, key, slot, axis=2)
         values = jax.lax.dynamic_update_slice_in_dim(values, value, slot, axis=2)
-        i = np.array([self.memory_length])  # so places stay small, however long the episode
-        j = (jnp.arange(slots) - slot - 1) % slots
-        k, v = (x.swapaxes(1, 2).astype(e.dtype) for x in (keys, values))
-        heads, weights = super().attend(self.queries(e), k, v, i, j, reach, encoding)
+        q, i = self.queries(e), np.array([self.memory_length])  # so that places stay small
+
+        def newest(n: int) -> tuple[Array, Array | None]:
+            k, v, j = keys, values, (jnp.arange(slots) - slot - 1) % slots
+            if n < self.memory_length:
+                j = np.arange(slots)[-n - 1 :]
+                k, v = (
+                    x.at[:, :, (j + slot + 1) % slots].get(mode="promise_in_bounds") for x in (k, v)
+                )
+            k, v = (x.swapaxes(1, 2).astype(e.dtype) for x in (k, v))
+            return Attention.attend(self, q, k, v, i, j, reach, encoding)
+
+        lengths = self.lengths if len(e) > 1 else [self.memory_length]  # as in an export
+        enough = reach.max() <= np.array(lengths)
+        heads, weights = jax.lax.switch(enough.argmax(), [partial(newest, n) for n in lengths])
         return self.output(heads), weights, KVCache(keys, values, (slot + 1) % slots, encoding)
+
+    @property
+    def lengths(self) -> list[int]:
+        """Of memory to choose from. On an accelerator, choosing would wait for the host."""
+        slots = self.memory_length
+        if self.is_recording or backend.on_accelerator():
+            return [slots]
+        shorter = slots // 8, max(2 * slots // 5, LEAST_SLOTS)
+        return [n for n in shorter if LEAST_SLOTS <= n <= slots // 2] + [slots]
 
     @property
     def is_recording(self) -> bool:
@@ -106,8 +129,10 @@ class FastAttention(Attention):
 
     def einsum(self, axes: str, a: Array, b: Array) -> Array:
         one_query = "q" in axes and a.shape[axes.index("q")] == 1
-        product = jnp.einsum if one_query or kernels.on_accelerator() else einsum
+        product = jnp.einsum if one_query or backend.on_accelerator() else einsum
         x, y = a.astype(self.dtype), b.astype(self.dtype)
+        if not one_query and a.shape[1] > 1:  # of a sequence
+            x, y = kernels.stored(x), kernels.stored(y)
         if ",bwhk" not in axes or self.num_kv_heads == self.num_heads:
             return product(axes, x, y).astype(a.dtype)
         # The n heads of a group read their keys or values together, and no copy is made.
@@ -134,11 +159,11 @@ class FastAttention(Attention):
 
 
 def _block_size(steps: int, slots: int) -> int:
-    """For the least padding. A block longer than the memory would mostly score masked keys.
+    """For the least padding. A block as long as the memory would score as many masked keys.
 
     With `BLOCK` always, gradients take +11% at the long shape, in episodes of 30 steps.
     """
-    most = min(BLOCK, max(slots, LEAST_SLOTS))
+    most = min(BLOCK, max(slots // 2, LEAST_SLOTS))
     return math.ceil(steps / math.ceil(steps / most))
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gtrxl import backend
 from gtrxl.nn import parts
 from gtrxl.nn.attention import Attention, window_mask
 from gtrxl.nn.weighing import Softmax
@@ -19,13 +20,16 @@ def attend(module: Attention, q: Array, k: Array, v: Array, i: Any, j: Any, reac
         bias = module.at_lags(bias, i[:, None] - j[None, :])[None]
     fits = module.head_dim % 8 == 0 and module.head_dim <= 128 and len(i) % 2 == len(j) % 2 == 0
     # cuDNN would round a bias to bfloat16, which acting does not.
-    cudnn = fits and bias is None and jnp.dtype(module.dtype) == jnp.bfloat16 and has_cudnn()
+    cudnn = fits and bias is None and jnp.dtype(module.dtype) == jnp.bfloat16
+    cudnn = cudnn and (backend.compute_capability() or 0) >= 8
+    # Under `vmap`, JAX's rule for cuDNN needs a mask for each head, which is mapped as `q` is.
+    mask = window_mask(i, j, reach)[:, None] | (abs(q[:, 0, :, :1, None]) < 0)
     return jax.nn.dot_product_attention(
         q.astype(module.dtype),
         k.astype(module.dtype),
         v.astype(module.dtype),
         bias,
-        window_mask(i, j, reach)[:, None],
+        mask,
         scale=module.attention_scale / module.head_dim**0.5,
         implementation="cudnn" if cudnn else "xla",
     ).astype(q.dtype)
@@ -48,9 +52,3 @@ def equals_definition(module: Attention) -> bool:
         gap = jnp.abs(attend(module, q, k, v, j[-2:], j, reach) - expected).max()
     tolerance = 1e-4 if jnp.finfo(module.dtype).bits >= 32 else 0.05
     return not isinstance(gap, jax.core.Tracer) and float(gap) < tolerance
-
-
-def has_cudnn() -> bool:
-    """Its attention needs an NVIDIA card of the Ampere generation or later."""
-    device = jax.local_devices()[0]
-    return "cuda" in device.client.platform_version and float(device.compute_capability) >= 8

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gtrxl.nn import kernels
+from gtrxl import backend
 
 
 def _matmul(x: Array, w: Array, *_: Any, **__: Any) -> Array:
@@ -26,7 +26,7 @@ def matmuls(x: Array, ws: list[Array]) -> list[Array]:
 
 def _convolve(x: Array, w: Array, strides: Any, padding: str, **options: Any) -> Array:
     """By patches. In a loop on a CPU, the default CNN's gradient is otherwise 30 times as slow."""
-    if kernels.on_accelerator():
+    if backend.on_accelerator():
         return jax.lax.conv_general_dilated(x, w, strides, padding, **options)
     pads = jax.lax.padtype_to_pads(x.shape[1:3], w.shape[:2], strides, padding)
     x = jnp.pad(x, [(0, 0), *pads, (0, 0)])

@@ -1,0 +1,13 @@
+"""What JAX runs on."""
+
+import jax
+
+
+def on_accelerator() -> bool:
+    return jax.default_backend() != "cpu"
+
+
+def compute_capability() -> float | None:
+    """Of an NVIDIA card: 8 and above is Ampere or later. None on anything else."""
+    device = jax.local_devices()[0]
+    return float(device.compute_capability) if "cuda" in device.client.platform_version else None
