@@ -3,8 +3,8 @@
     python experiments/benchmark.py [--peers] [--against CHECKOUT] [--cases small long result]
 
 --peers installs memorax and sb3-contrib from PyPI, each in .venv-NAME. --against adds another
-checkout of gtrxl, and at the shapes also gives it a device for each core. --also adds any runner that speaks
-runners/protocol.py. Each runner's docstring says how its model differs from ours.
+checkout of gtrxl, and at the shapes also gives that a device for each core. --also adds any runner
+that speaks runners/protocol.py. Each runner's docstring says how its model differs from ours.
 """
 
 import argparse

@@ -36,6 +36,10 @@ def main() -> int:
     cases = SHAPES | {"long, light": f"{SHAPES['long']} {LIGHT}"}
     if not device.startswith("cpu"):
         cases["small, light, bfloat16, 4,096 environments"] = WIDE
+        cases |= {
+            f"the preset {name}": f"{SHAPES['small']} --preset {name}"
+            for name in ("general", "large")
+        }
     rows = contest({name: f"{OURS} {flags}" for name, flags in cases.items()}, repeats=3)
     lines = [
         [name, f"{row['steps_per_second']:,.0f}", f"{row['first_update_seconds']:.1f}"]

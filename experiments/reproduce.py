@@ -12,6 +12,8 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
+from scipy.stats import ttest_ind
 
 import gtrxl
 from gtrxl.storage.folder import read_metrics
@@ -23,6 +25,8 @@ STUDIES = Path(__file__).parent / "studies"
 BEST_WINDOW = Measure(score="best", window=65_536)  # as POPGym scores a run
 SCORES = {"final_return": "Final return", "best_window": "Best window", "success": "Success"}
 SCORES |= {"score": "Score", "first_episode": "First episode", "last_episode": "Last episode"}
+SCORES |= {"greedy": "Greedy return", "stage": "Last stage"}
+SCORES |= {"probe": "Probe's R²", "untrained_probe": "Untrained R²"}
 
 
 def measured(row: Record, folder: Path) -> Record:
@@ -36,6 +40,14 @@ def measured(row: Record, folder: Path) -> Record:
         row = row | {"success": Measure(metric="info/success")(metrics)}
     if "eval/score" in metrics:
         row = row | {"score": float(metrics["eval/score"][-1])}
+    if "charts/epsilon" in metrics:
+        row = row | {"greedy": float(metrics["eval/episodic_return"][-1])}
+    if "charts/stage" in metrics:
+        row = row | {"stage": float(metrics["charts/stage"][-1])}
+    if row["variant"].endswith(" critic"):
+        probe = gtrxl.probe_state(gtrxl.load(folder).agent, row["env"])
+        means = (np.mean(list(x.values())) for x in (probe.scores, probe.untrained))
+        row = row | dict(zip(("probe", "untrained_probe"), means, strict=True))
     if count := sum(key.startswith("charts/return_episode_") for key in metrics):
         first, last = (Measure(metric=f"charts/return_episode_{i}")(metrics) for i in (1, count))
         row = row | {"first_episode": first, "last_episode": last}
@@ -59,6 +71,18 @@ def every_trial(rows: list[Record]) -> str:
 
     lines = [[*name, *(listed(trials, key) for key in keys)] for name, trials in variants.items()]
     return Table([*map(str.capitalize, names), *(SCORES[key] for key in keys)], lines).markdown()
+
+
+def differences(rows: list[Record]) -> str:
+    """Of two variants on each task: the second's mean less the first's, with Welch's interval."""
+    lines = []
+    for task, trials in pd.DataFrame(rows).groupby("task", sort=False):
+        for key in ("final_return", "probe"):
+            first, second = (x[key] for _, x in trials.groupby("variant", sort=False))
+            low, high = ttest_ind(second, first, equal_var=False).confidence_interval()
+            gap = second.mean() - first.mean()
+            lines.append([task, SCORES[key], f"{gap:.3g}", f"{low:.3g} to {high:.3g}"])
+    return Table(["Task", "Of", "Difference", "95% interval"], lines).markdown()
 
 
 @styled
@@ -96,6 +120,8 @@ def reproduce(name: str, out: Path, workers: int | None) -> None:
     study.with_suffix(".csv").write_text(to_csv(rows))
     order = "learning rate" if "ppo.learning_rate" in rows[0] else "seed"
     summary = f"Every trial, by {order}:\n\n{every_trial(rows)}"
+    if "probe" in rows[0]:
+        summary += f"\n{differences(rows)}"
     if len({row["env"] for row in rows}) == 1:
         summary += f"\n{report.paths['summary.md'].read_text()}"
     study.with_suffix(".md").write_text(f"# {name}\n\n{summary}")

@@ -1,10 +1,14 @@
 """How the cost of an update varies with layout, environment and size. Run nothing else meanwhile.
 
-python experiments/scaling.py [paths] [growth] [delta] [limits]
+python experiments/scaling.py [paths] [growth] [delta] [limits] [imitation]
 """
 
+import os
+import subprocess
 import sys
 import time
+import warnings
+from tempfile import TemporaryDirectory
 
 import gymnasium
 import numpy as np
@@ -70,7 +74,38 @@ def limits() -> None:
         )
 
 
+IMITATE = """
+import sys, gtrxl
+gtrxl.imitate({"total_timesteps": 20_000, "core.num_layers": 1}, sys.argv[1], progress=False)
+print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) // 1024)
+"""
+
+
+def imitation() -> None:
+    """Peak memory of imitating a Minari dataset of images, and one of ten times its size."""
+    import minari
+
+    seen, done = gymnasium.spaces.Box(0, 255, (32, 32, 3), np.uint8), gymnasium.spaces.Discrete(4)
+    episode = minari.data_collector.EpisodeBuffer(
+        observations=np.stack([seen.sample() for _ in range(101)]),
+        actions=np.zeros(100, int),
+        rewards=np.zeros(100),
+        terminations=np.arange(100) == 99,
+        truncations=np.zeros(100, bool),
+    )
+    with TemporaryDirectory() as store, warnings.catch_warnings(action="ignore"):
+        os.environ |= {"MINARI_DATASETS_PATH": store, "JAX_ENABLE_COMPILATION_CACHE": "false"}
+        for count in (400, 4000):
+            name, spaces = f"images{count}-v0", {"observation_space": seen, "action_space": done}
+            minari.create_dataset_from_buffers(
+                name, [episode] * count, jpeg_encoding=False, **spaces
+            )
+            peak = int(subprocess.check_output([sys.executable, "-c", IMITATE, name]))
+            size = count * episode.observations.nbytes / 2**20
+            print(f"{count:,} episodes, {size:,.0f} MB: peak {peak:,} MB")
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (paths, growth, delta, limits)}
+    parts = {part.__name__: part for part in (paths, growth, delta, limits, imitation)}
     for chosen in sys.argv[1:] or parts:
         parts[chosen]()

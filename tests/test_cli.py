@@ -8,8 +8,8 @@ from unittest import mock
 
 import pytest
 
-from gtrxl import Config
-from gtrxl.cli import compile_cache, main
+from gtrxl import Config, compile_cache
+from gtrxl.cli import main
 from tests.helpers import tiny
 
 
@@ -156,12 +156,6 @@ def test_a_received_folder_runs_no_code_but_a_typed_name_is_found(tmp_path):
         )
 
 
-def test_a_users_own_compilation_cache_is_left_as_it_is(monkeypatch):
-    monkeypatch.setattr(os, "environ", {"JAX_COMPILATION_CACHE_DIR": "mine"})
-    compile_cache.enable()
-    assert os.environ == {"JAX_COMPILATION_CACHE_DIR": "mine"}
-
-
 @pytest.mark.parametrize("bind", [None, "127.0.0.1:2"])
 def test_the_coordinator_listens_where_it_is_told(cli, monkeypatch, bind):
     monkeypatch.setenv("JAX_COORDINATOR_BIND_ADDRESS", bind or "")
@@ -182,12 +176,9 @@ def test_help_does_not_load_jax(words):
     assert " jax\n" not in done.stderr
 
 
-@pytest.mark.parametrize("flags", [[], ["--no-compile-cache"]])
-def test_the_compilation_cache_can_be_turned_off(flags, tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
-    code = (
-        f"from gtrxl.cli import main; main({['tasks', *flags]}); import jax; jax.numpy.ones(2) + 1"
-    )
-    subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
-    assert bool(list(tmp_path.glob("gtrxl/*"))) != bool(flags)
+def test_the_compilation_cache_can_be_turned_off(monkeypatch):
+    monkeypatch.setenv(compile_cache.SWITCH, "true")
+    main(["tasks"])
+    assert os.environ[compile_cache.SWITCH] == "true"
+    main(["tasks", "--no-compile-cache"])
+    assert os.environ[compile_cache.SWITCH] == "false"

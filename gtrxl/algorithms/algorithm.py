@@ -133,7 +133,6 @@ class Algorithm(Update):
             grads, sums, error = jax.lax.fori_loop(0, chunks, add_chunk, zeros)
             if learner.axis:
                 grads, sums = jax.lax.psum((grads, sums), learner.axis)
-                error = jax.lax.pmax(error, learner.axis)
 
             # Dividing by the mean size of a minibatch gives every step the same weight.
             count = jnp.maximum(trajectory["real"].sum(dtype=jnp.float32), 1)
@@ -150,6 +149,8 @@ class Algorithm(Update):
 
         first = self.state, learner, dict.fromkeys(names, jnp.float32(0)), jnp.float32(0)
         state, learner, means, replay_error = learner.repeat(goes_on, minibatch, first)
+        if learner.axis:
+            replay_error = jax.lax.pmax(replay_error, learner.axis)
         ours = {REPLAY_ERROR: replay_error, "charts/epochs": (learner.steps - start) // parts}
         return replace(self, state=state).after_update(means), learner, means | ours
 

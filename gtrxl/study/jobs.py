@@ -48,7 +48,9 @@ def gain_by_vmap(trials: Iterable[Trial], wanted: bool | None) -> set[str]:
     def can(trial: Trial) -> bool:
         trainer = validate(trial.config)
         return (
-            trainer.pure and trainer.devices.count == 1 and not trial.config.env.curriculum.values
+            trainer.pure
+            and trial.config.num_devices in (1, "auto")
+            and not trial.config.env.curriculum.values
         )
 
     return {t.name for t in trials if (gains() if wanted is None else wanted) and can(t)}

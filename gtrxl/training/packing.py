@@ -20,7 +20,8 @@ class Packing:
     """
 
     def __init__(self, shapes: PyTree, group: Callable[[Any], Hashable]):
-        self.leaves, self.tree = jax.tree.flatten(shapes)
+        self.leaves, self.names = jax.tree.leaves(shapes), shapes.keys()
+        self.tree: Any = jax.tree.structure(shapes)
         self.places: dict[str, list[int]] = {}
         for i, x in enumerate(self.leaves):
             self.places.setdefault(str(group(x)), []).append(i)
@@ -89,10 +90,9 @@ class Packing:
 
     def packed(self, state: PyTree) -> PyTree:
         """The inverse of `by_parameter`."""
-        names = self.tree.node_data()[1]
 
         def is_whole(x: Any) -> bool:
-            return isinstance(x, dict) and sorted(x) == list(names)
+            return isinstance(x, dict) and x.keys() == self.names
 
         return jax.tree.map(
             lambda x: self.pack(x, np) if is_whole(x) else x, state, is_leaf=is_whole

@@ -60,7 +60,7 @@ def test_gtrxl_whole_in_blocks_and_through_the_cache(settings, monkeypatch):
     ids=str,
 )
 def test_skipping_empty_memory_changes_nothing(block, settings, monkeypatch):
-    """The lengths lie on each side of the memories that are tried: 2, 8 and 16 slots."""
+    """The lengths lie on each side of the memories that are tried: 2, 6 and 16 slots."""
     monkeypatch.setattr(fast_attention, "LEAST_SLOTS", 2)
     monkeypatch.setattr(fast_attention, "BLOCK", block)
     fast = GTrXL(4, 1, 2, 16, gate="residual", **settings)
@@ -76,10 +76,23 @@ def test_skipping_empty_memory_changes_nothing(block, settings, monkeypatch):
 
     got, expected = compiled(fast), compiled(fast.clone(implementation="plain"))
     often = np.broadcast_to(np.arange(12) % 4 == 2, starts.shape)
-    for length in (0, 2, 3, 8, 9, 16):
+    for length in (0, 2, 3, 6, 7, 16):
         held = memory.replace(length=np.array([length, 1], np.int32))
         for flags in (starts, often):
             assert_close(got(held, flags), expected(held, flags), 2e-5)
+
+
+def test_a_step_that_skips_empty_memory_changes_nothing(monkeypatch):
+    """Episodes grow past each of the memories that are tried, and around the ring."""
+    monkeypatch.setattr(fast_attention, "LEAST_SLOTS", 2)
+    fast = GTrXL(4, 1, 2, 16, gate="residual")
+    variables, x, memory, _ = draw(fast, steps=40)
+    arguments = variables, x, memory, np.broadcast_to(np.isin(np.arange(40), (0, 14)), (2, 40))
+    plain = fast.clone(implementation="plain")
+    got, expected = jax.jit(
+        lambda: (step_by_step(fast, *arguments)[0], plain.apply(*arguments)[0])
+    )()
+    assert_close(got, expected, 2e-5)
 
 
 def lag_and_content(self, q, k, i, j, *rest, score=Attention.score):

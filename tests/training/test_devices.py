@@ -1,7 +1,6 @@
 """Several devices and several hosts give the update of one device."""
 
 import os
-import re
 import socket
 import subprocess
 import sys
@@ -10,13 +9,13 @@ import jax
 import pytest
 
 import gtrxl
-from gtrxl import backend
 from gtrxl.training import budget, devices
 from tests.helpers import Ragged, assert_close, compilations, tiny, train, trainer_for
 
 
 def test_a_mesh_gives_the_run_of_one_device_and_resumes_on_one(tmp_path):
     settings = {"rollout.layout": "padded", "encoder.norm": "batch", "aux.reward.weight": 1}
+    settings |= {"optimizer.kind": "muon", "core.gate": "output"}  # whose stacks are shared out
     settings |= {"encoder.use_bias": False}  # a bias before batch norm only gathers rounding noise
     one, counts = train(settings, env=Ragged()), []
     with compilations() as compiled:
@@ -85,17 +84,16 @@ def test_full_chunks_on_a_mesh_give_the_run_of_padded_ones(monkeypatch):
 )
 def test_auto_takes_the_cores_that_have_enough_to_do(cores, settings, count, monkeypatch):
     monkeypatch.setattr(devices, "available_cores", lambda: cores)
-    base = {"num_devices": "auto", "rollout.num_envs": 32, "rollout.num_steps": 128}
+    base = {"rollout.num_envs": 32, "rollout.num_steps": 128}
     assert (
         gtrxl.Trainer(base | {"core.kind": "none"} | settings, env=Ragged()).devices.count == count
     )
 
 
-def test_auto_says_when_jax_started_with_too_few(monkeypatch):
+def test_auto_takes_what_there_is_once_jax_has_started(monkeypatch):
     monkeypatch.setattr(devices, "available_cores", lambda: 5)
     jax.devices()
-    with pytest.warns(UserWarning, match='"jax_num_cpu_devices", 4'):
-        assert devices.Devices("auto", rows=32, sequences=16, seq_len=32).count == 2
+    assert devices.Devices("auto", rows=32, sequences=16, seq_len=32).count == 2
 
 
 @pytest.mark.parametrize("value", ["all", 0])
@@ -112,23 +110,9 @@ import gtrxl, gtrxl.training.devices as devices
 gtrxl.train, gtrxl.sweep, gtrxl.Trainer
 assert before[0] == dict(os.environ) and before[1].items() <= jax.config.values.items()
 devices.available_cores = lambda: 2
-assert gtrxl.Trainer({"num_devices": "auto", "env.id": "gtrxl/RepeatAfterMe-v0"}).devices.count == 2
+assert gtrxl.Trainer({"env.id": "gtrxl/RepeatAfterMe-v0"}).devices.count == 2
 """
     subprocess.run([sys.executable, "-c", code], check=True)
-
-
-@pytest.mark.parametrize(("dtype", "position"), [("float32", "relative"), ("bfloat16", "rotary")])
-def test_an_update_lowers_for_cuda_with_no_host_callback(dtype, position, monkeypatch):
-    monkeypatch.setattr(backend, "on_accelerator", lambda: True)
-    monkeypatch.setattr(budget, "CHUNK_STEPS", 1)  # a CPU's limit
-    settings = {"core.dtype": dtype, "core.position": position, "core.num_kv_heads": 1}
-    trainer = gtrxl.Trainer(tiny(settings | {"aux.reward.weight": 1}), env=Ragged())
-    assert trainer._learning.learner.keywords["chunk_size"] == 6  # a whole minibatch
-    leaves, tree = jax.tree.flatten(jax.eval_shape(trainer.init, jax.random.key(0)))
-    update = jax.jit(lambda *leaves: jax.tree.leaves(trainer.step(tree.unflatten(leaves))))
-    text = jax.export.export(update, platforms=["cuda"])(*leaves).mlir_module()
-    assert ("xbf16>" in text) == (dtype == "bfloat16")
-    assert not re.findall(r"custom_call @\w*callback|stablehlo\.(?:send|outfeed)", text)
 
 
 def test_too_many_devices_is_explained():

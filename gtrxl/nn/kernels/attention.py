@@ -99,7 +99,8 @@ class FastAttention(Attention):
         q, i = self.queries(e), np.array([self.memory_length])  # so that places stay small
 
         def newest(n: int) -> tuple[Array, Array | None]:
-            k, v, j = keys, values, (jnp.arange(slots) - slot - 1) % slots
+            k, v = keys, values
+            j: Any = (jnp.arange(slots) - slot - 1) % slots
             if n < self.memory_length:
                 j = np.arange(slots)[-n - 1 :]
                 k, v = (
