@@ -27,7 +27,9 @@ def hide(observation: Any, info: Mapping[str, Any], keys: Collection[str]) -> tu
     """The actor's observation space, and as JSON the spaces of those `keys` that are there."""
     own = dict(observation.spaces) if isinstance(observation, Dict) else {}
     in_obs = {key: own.pop(key) for key in sorted(own.keys() & set(keys))}
-    in_info = {key: space_of(info[key]) for key in sorted(info.keys() & {*keys} - {*in_obs})}
+    in_info = {
+        key: space_of(info[key]) for key in sorted(keys) if key in info and key not in in_obs
+    }
     if in_obs and spaces.is_text(observation := Dict(list(own.items()))):
         raise UsageError("env.privileged names all of the observation, so the actor would see none")
     for key, space in (in_obs | in_info).items():

@@ -94,7 +94,7 @@ def test_a_bad_file_is_refused(tmp_path, name, text, message):
         ({"ppo.clip_coef": [0.2, 0]}, "ppo.clip_coef is [0.2, 0]: expected a number above 0"),
         ({"aux.reward.wieght": 1}, "Did you mean aux.NAME.weight?"),
         ({"aux.reward": None}, "set aux.reward.weight to turn it on, or false for off"),
-        ({"algorithm": "sac"}, "expected ppo, vmpo, package.module:Name"),
+        ({"algorithm": "sac"}, "expected ppo, vmpo, pqn, imitation, package.module:Name"),
         ({"core.gate": lambda: 0}, "has no name to import it by"),
         ({"core": "lstm"}, "core is a section"),
         ({"core.kwargs.size": 1}, "core.kwargs is for a core of your own"),
