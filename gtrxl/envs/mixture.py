@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from fractions import Fraction
 from typing import Any
 
 import jax
@@ -79,8 +80,11 @@ def owners(block: Sequence[int], size: int) -> np.ndarray:
 
 
 def share_out(shares: Sequence[int], size: int) -> list[int]:
-    """Rows for each task: one at least, and then each to the task that is furthest behind."""
-    counts, wanted = np.ones(len(shares), int), size * np.array(shares) / sum(shares)
-    for _ in range(size - len(shares)):
-        counts[np.argmax(wanted - counts)] += 1
-    return counts.tolist()
+    """Rows for each task, as near to its share as whole numbers allow, and one at least."""
+    wanted = [Fraction(size * share, sum(shares)) for share in shares]
+    counts = [max(1, int(x)) for x in wanted]
+    while gap := size - sum(counts):
+        step = 1 if gap > 0 else -1
+        free = (i for i, count in enumerate(counts) if count + step)
+        counts[max(free, key=lambda i: step * (wanted[i] - counts[i]))] += step
+    return counts

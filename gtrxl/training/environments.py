@@ -58,8 +58,8 @@ class Environments:
 
     def rows(self, size: int) -> dict[str, np.ndarray]:
         """Of each task of a mixture, in a batch of this size."""
-        names, owner = sorted(self.config.env.mix), owners(self.block, size)
-        return {name: np.flatnonzero(owner == i) for i, name in enumerate(names)}
+        names = enumerate(sorted(self.config.env.mix))
+        return {name: np.flatnonzero(owners(self.block, size) == i) for i, name in names}
 
     def check(self, model: Model) -> None:
         """Refuse a network that this cannot serve."""

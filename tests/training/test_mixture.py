@@ -46,6 +46,8 @@ def test_shares():
     assert share_out([1, 3], 16) == [4, 12]
     assert share_out([1, 1, 1], 16) == [6, 5, 5]
     assert share_out([1, 1000], 4) == [1, 3]
+    assert share_out([1, 1, 1000], 4) == [1, 1, 2]
+    assert share_out([1, 4], 10**12) == [2 * 10**11, 8 * 10**11]
 
 
 def test_names_stay_as_they_were_typed():
