@@ -175,7 +175,7 @@ class Agent:
         return weights.write(self.config, self._checkpoint(), Path(folder).expanduser())
 
     def _checkpoint(self) -> Checkpoint:
-        return weights.as_checkpoint(self.variables, self.spec, self._own_parts)
+        return weights.as_checkpoint(self.variables, self._model, self._own_parts)
 
     def with_memory_length(self, memory_length: int) -> "Agent":
         """The same weights with another window. In a stack, a shorter window does not grow."""

@@ -36,7 +36,7 @@ def build_model(config: Config, spec: Spec, network: NetworkLike | None = None) 
     made = make if isinstance(make, Core) else (make or build_network)(config, spec)
     if not (isinstance(made, Core) and hasattr(made, "views")):
         raise UsageError("network must be a Network, or a function of (config, spec) to one")
-    return Model(cast(Network, made), spec, greedy=config.algorithm == "pqn")
+    return Model(cast(Network, made), spec)
 
 
 def build_network(

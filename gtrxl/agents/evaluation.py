@@ -68,27 +68,32 @@ def evaluate(
 
 
 def evaluate_each(
-    agent: Agent, tasks: Mapping[str, Any] | None = None, *args: Any, **options: Any
+    agent: Agent,
+    tasks: Mapping[str, Any] | None = None,
+    *args: Any,
+    env: EnvLike | None = None,
+    **options: Any,
 ) -> dict[str, Evaluation]:
     """`evaluate` on each of several tasks, by name. It takes the same other arguments.
 
     Args:
         tasks: each an environment, or a dict of its "id" and "kwargs" as in `env.mix`. By default
             those that the agent was trained on.
+        env: for the tasks without an id; by default the agent's `env.id`.
     """
     require_agent("evaluate_each", agent)
+    if not isinstance(tasks, Mapping | None):
+        raise UsageError(f"tasks must be a dict of environments by name, but is {tasks!r:.80}")
     trained, changes, results = agent.config.env, options.pop("env_kwargs", None), {}
+    env = env or (None if "env" in agent._own_parts else trained.id)
     for name, task in (tasks or trained.mix or {"": {}}).items():
-        env: Any = task
-        kwargs = None
         if isinstance(task, Mapping):
             task = Config.from_dict({"eval.env": task}).eval.env
-        if isinstance(task, TaskConfig):
-            env, kwargs = task.over(None if "env" in agent._own_parts else trained.id, {})
-        if env is None:
-            raise UsageError("this agent was trained with its own env=, so give each task as one")
-        kwargs = (kwargs or None) if changes is None else overlay(kwargs, changes)
-        results[name] = evaluate(agent, env, *args, env_kwargs=kwargs, **options)
+        played, kwargs = task.over(env, {}) if isinstance(task, TaskConfig) else (task, {})
+        if played is None:
+            raise UsageError("this agent was trained with its own env=; pass that again")
+        given = (kwargs or None) if changes is None else overlay(kwargs, changes)
+        results[name] = evaluate(agent, played, *args, env_kwargs=given, **options)
     return results
 
 

@@ -1,9 +1,10 @@
 """Write an agent's episodes as a Minari dataset."""
 
+import json
 import shutil
 import warnings
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -17,11 +18,11 @@ from gtrxl.agents.opening import open_factory
 from gtrxl.agents.player import MAX_STEPS, Player
 from gtrxl.agents.rollout import Columns
 from gtrxl.envs import Spec, spaces
+from gtrxl.envs.dataset import ENV_SETTINGS
 from gtrxl.envs.factory import EnvLike
 from gtrxl.errors import UsageError, require_minari
 
-ENV_SETTINGS = "gtrxl_env"  # in a dataset's metadata: the `env` section that gives its spaces
-READING = {"action_mask_key", "num_symbols", "text_features", "episodes_per_task", "privileged"}
+READING = {"action_mask_key", "num_symbols", "text_features", "episodes_per_task"}
 COLUMNS = (
     "obs",
     "next_obs",
@@ -74,8 +75,7 @@ def record(
                 dataset.update_dataset_from_buffer(
                     [minari.data_collector.EpisodeBuffer(**_fields(spec, space, steps))]
                 )
-        if isinstance(env, str):
-            dataset.storage.update_metadata(_about(agent, env, kwargs, space))
+        dataset.storage.update_metadata(_about(agent, spec, env, kwargs))
         return minari.load_dataset(dataset_id)
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
@@ -106,12 +106,14 @@ def _fields(spec: Spec, space: Any, steps: Columns) -> dict[str, Any]:
     }
 
 
-def _about(agent: Agent, env: str, kwargs: Mapping[str, Any], space: Any) -> dict[str, Any]:
-    """Our settings for its environment; and gymnasium's, for `recover_environment`."""
-    about: dict[str, Any] = {
-        ENV_SETTINGS: agent.config.env.model_dump(mode="json", include=READING)
-        | {"id": env, "kwargs": dict(kwargs)}
-    }
-    if known := gymnasium.registry.get(env):
-        about["env_spec"] = replace(known, kwargs=known.kwargs | dict(kwargs)).to_json()
+def _about(agent: Agent, spec: Spec, env: EnvLike, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """How we read its environment; and where JSON can say so, which one that is."""
+    ours = agent.config.env.model_dump(mode="json", include=READING)
+    ours["privileged"] = list(spec.privileged_space)
+    about: dict[str, Any] = {ENV_SETTINGS: ours}
+    with suppress(TypeError, ValueError):
+        if isinstance(env, str):
+            ours |= json.loads(json.dumps({"id": env, "kwargs": dict(kwargs)}))
+            if known := gymnasium.registry.get(env):  # for Minari's `recover_environment`
+                about["env_spec"] = replace(known, kwargs=known.kwargs | dict(kwargs)).to_json()
     return about

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gtrxl.agents.model import Model
 from gtrxl.config.schema import Config
-from gtrxl.envs import Spec, spaces
+from gtrxl.envs import spaces
 from gtrxl.errors import UsageError
 from gtrxl.masks import PyTree
 from gtrxl.storage.arrays import from_arrays, name_of_path, to_arrays
@@ -39,10 +40,12 @@ def checked(variables: PyTree, shapes: PyTree) -> PyTree:
     return jax.tree.map(jnp.array, from_arrays(theirs, shapes))
 
 
-def as_checkpoint(variables: PyTree, spec: Spec, own_parts: Mapping[str, str | None]) -> Checkpoint:
+def as_checkpoint(
+    variables: PyTree, model: Model, own_parts: Mapping[str, str | None]
+) -> Checkpoint:
     """One that holds the variables and no more."""
     arrays = {VARIABLES + name: x for name, x in to_arrays(variables).items()}
-    return Checkpoint(0, arrays, spec.data, dict(own_parts))
+    return Checkpoint(0, arrays, model.spec.data, dict(own_parts), greedy=model.greedy)
 
 
 def write(config: Config, checkpoint: Checkpoint, path: Path) -> Path:

@@ -110,7 +110,7 @@ class Config(Section):
                 f"({self.rollout.num_envs})"
             )
         if self.init_checkpoint != "last" and self.init_from is None:
-            raise ValueError("init_checkpoint chooses a checkpoint of init_from, which is not set")
+            raise ValueError("init_checkpoint is for the config's own init_from, which is not set")
         if self.imitation.dataset and self.algorithm != "imitation":
             raise ValueError(f"imitation.dataset is set, but algorithm is {self.algorithm}")
         return self

@@ -16,6 +16,7 @@ from gtrxl.errors import UsageError, require_minari
 if TYPE_CHECKING:
     from gtrxl.config.environment import EnvConfig
 
+ENV_SETTINGS = "gtrxl_env"  # in the metadata of a dataset that we recorded: keys of `env`
 Columns = dict[str, Any]  # each [T, ...], under the names of a trajectory
 
 
@@ -33,6 +34,11 @@ def open_dataset(episodes: Any) -> Any:
             f'"observations" and "actions", but got {episodes!r:.80}'
         )
     return episodes
+
+
+def recorded_settings(episodes: Any) -> dict[str, Any]:
+    metadata = episodes.storage.metadata if hasattr(episodes, "storage") else {}
+    return dict(metadata.get(ENV_SETTINGS, {}))
 
 
 def spec_of(episodes: Any, options: "EnvConfig") -> Spec:
@@ -67,7 +73,7 @@ class Dataset:
         given = episode if isinstance(episode, Mapping) else vars(episode)
         for key in ("observations", "actions", *["rewards"] * self.needs_rewards):
             if given.get(key) is None:
-                why = ", which the network reads" if key == "rewards" else ""
+                why = ", which the network or a loss reads" if key == "rewards" else ""
                 raise UsageError(f"it has no {key!r}{why}")
         action, steps = _stacked(spec.action_space, given["actions"], "actions")
         whole, seen = _stacked(spec.whole_observation_space, given["observations"], "observations")

@@ -104,7 +104,8 @@ class EnvFactory:
         if missing := [key for key in keys if key not in self.spec.privileged_space.spaces]:
             raise UsageError(
                 f"the privileged key {missing[0]!r} is in neither the observation nor the info of "
-                f"a reset, whose keys are {list(self.keys)}"
+                f"a reset, whose keys are {list(self.keys)}. (A warm start takes env.privileged "
+                "from its source, unless you set it.)"
             )
 
     def scores(self, means: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,8 @@ from gtrxl.training.trainer import Trainer
 def as_checkpoint(trainer: Trainer, state: State) -> Checkpoint:
     """Every host must call it."""
     arrays, size = to_arrays(_saved(trainer, state)), trainer.config.batch_size
-    return Checkpoint(int(state.update), arrays, trainer.spec.data, trainer.own_parts, size)
+    known = trainer.spec.data, trainer.own_parts, size
+    return Checkpoint(int(state.update), arrays, *known, greedy=trainer.model.greedy)
 
 
 def restore(trainer: Trainer, checkpoint: Checkpoint, same_task: bool = True) -> State:

@@ -119,7 +119,7 @@ def load(
         model = build_model(config, Spec(json.dumps(saved.spec)), network)
     variables = jax.device_put(from_arrays(saved.arrays, model.shapes, VARIABLES))
     status = "done" if saved.update >= config.num_updates else "stopped"
-    agent = Agent(config, variables, model, saved.own_parts)
+    agent = Agent(config, variables, replace(model, greedy=saved.greedy), saved.own_parts)
     return Run(config, agent, as_arrays(record.rows), status, folder_of(run_dir), record)
 
 

@@ -27,6 +27,7 @@ class Checkpoint(NamedTuple):
     own_parts: dict[str, str | None]  # what was passed in code, and its name if that is known
     batch_size: int | None = None  # steps in each update
     metrics_digest: str | None = None  # of the rows of metrics so far
+    greedy: bool = False  # its agent's logits are values of actions
 
 
 class Damaged(UsageError):

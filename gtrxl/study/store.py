@@ -81,7 +81,9 @@ class Entry:
             if key.startswith("env.mix.")
         ]
         if env.curriculum.argument:
-            words.append(f"{env.curriculum.argument} up to {env.curriculum.values[-1]!r}")
+            words.append(f"{env.curriculum.argument} through {list(env.curriculum.values)}")
+        if dataset := parts.get("episodes") or trial.config.imitation.dataset:
+            words.append(f"imitating {dataset}")
         name = parts.get("env") or parts.get("env.id") or env.name or "own environment"
         label = f"{name} ({', '.join(words)})" if words else name
         evaluation = ", ".join(

@@ -81,6 +81,12 @@ def tune(
     options, budget, sources = searches[0].options, searches[0].budget, Sources(accept_changes)
     at_once = max(min(options.parallel, budget) * len(options.seeds), len(file.seeds))
     probes = [trial for search in searches for trial in search.probes]
+    has_stages = any(trial.config.env.curriculum.values for trial in probes)
+    if has_stages and not options.metric.startswith("eval/"):
+        raise UsageError(
+            f"under env.curriculum, runs end on different tasks, so {options.metric} cannot rank "
+            'them: set eval.every, and tune.metric = "eval/episodic_return"'
+        )
     opened = scheduling.open_executor(workers, executor, scheduler, at_once * len(searches))
     with runner.working_in(folder, file.defaults, opened, probes) as pool:
         total = budget * len(searches) * len(options.seeds)

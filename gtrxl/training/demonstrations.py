@@ -13,7 +13,8 @@ import numpy as np
 from gtrxl.agents.model import Model
 from gtrxl.agents.rollout import Actor, Columns, replay
 from gtrxl.config.schema import Config
-from gtrxl.envs.dataset import Dataset, open_dataset, spec_of
+from gtrxl.data.views import Views
+from gtrxl.envs.dataset import Dataset, open_dataset, recorded_settings, spec_of
 from gtrxl.envs.factory import EnvLike
 from gtrxl.errors import UsageError
 from gtrxl.masks import PyTree
@@ -38,6 +39,12 @@ class Demonstrations:
         if config.env.mix or config.env.curriculum.values:
             raise UsageError("imitation plays no tasks, so it takes no env.mix or env.curriculum")
         self.episodes = open_dataset(config.imitation.dataset if episodes is None else episodes)
+        hidden = recorded_settings(self.episodes).get("privileged")
+        if hidden and not (config.env.privileged or "env.privileged" in config.given):
+            raise UsageError(
+                f"the dataset's {hidden} were privileged: set env.privileged to them, or to [] "
+                "for the actor to see those of the observation"
+            )
         own = spec_of(self.episodes, config.env) if hasattr(self.episodes, "action_space") else None
         self.scores, self.evaluation = dict[str, Any](), dict[str, Any]()
         if own and env is None and not (config.env.id or config.eval.every):
@@ -54,8 +61,8 @@ class Demonstrations:
         self.held_out, self.training = np.split(np.random.default_rng(0).permutation(size), [held])
         self.shape = config.rollout.num_envs // jax.process_count(), config.rollout.num_steps
 
-    def check(self, model: Model) -> None:
-        needs_rewards = any(view.column == "reward" for view in model.views.values())
+    def check(self, views: Views) -> None:
+        needs_rewards = any(view.column.endswith("reward") for view in views.values())
         self.dataset = Dataset(self.episodes, self.spec, needs_rewards)
 
     def rows(self, size: int) -> dict[str, np.ndarray]:

@@ -2,7 +2,7 @@
 
 import math
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from gtrxl.agents.rollout import Actor, Columns, play
 from gtrxl.compiled import RUN_ONCE, SharedJit
 from gtrxl.config.environment import EvalEnvConfig
 from gtrxl.config.schema import Config
+from gtrxl.data.views import Views
 from gtrxl.envs import Spec
 from gtrxl.envs.factory import EnvFactory, EnvLike, open_as
 from gtrxl.envs.mixture import Mixture, owners, share_out
@@ -38,9 +39,15 @@ class Environments:
 
     def __init__(self, config: Config, env: EnvLike | None):
         self.config, self.block, self._opened = config, block_of(config), list[Any]()
-        curriculum = config.env.curriculum
+        curriculum, tasks = config.env.curriculum, partial(config.env.tasks, env)
+        if env is not None and all(task[0] is not env for task in tasks().values()):
+            raise UsageError("env= is passed, but each task of env.mix has an id of its own")
+        if len({*map(repr, curriculum.values)}) > 1 and all(
+            tasks(stage) == tasks() for stage in range(len(curriculum.values))
+        ):
+            raise UsageError(f"env.curriculum moves {curriculum.argument} in no task of env.mix")
         self.stages = [
-            self._open("env", config.env.tasks(env, stage), stage if curriculum.values else None)
+            self._open("env", tasks(stage), stage if curriculum.values else None)
             for stage in range(len(curriculum.values) or 1)
         ]
         self.scores = {name: factory.scores for name, factory in self.stages[0].items()}
@@ -61,8 +68,8 @@ class Environments:
         names = enumerate(sorted(self.config.env.mix))
         return {name: np.flatnonzero(owners(self.block, size) == i) for i, name in names}
 
-    def check(self, model: Model) -> None:
-        """Refuse a network that this cannot serve."""
+    def check(self, views: Views) -> None:
+        """Refuse views that this cannot serve."""
 
     def enter(self, stage: int) -> None:
         self.stage = stage

@@ -72,7 +72,7 @@ class Trainer:
         config = config if isinstance(config, Config) else Config.from_dict(config)
         if isinstance(env, str):
             config, env = config.updated({"env.id": env}), None
-        if algorithm is PQN:  # its agent must be known to be greedy when it is loaded
+        if algorithm is PQN:  # so that it gets its layer norms
             config, algorithm = config.updated({"algorithm": "pqn"}), None
         config, self._agent = source_of(config, init_from)
         parts = {"env": env, "network": network, "optimizer": optimizer, "algorithm": algorithm}
@@ -94,12 +94,14 @@ class Trainer:
         self._rows = slice(None) if self.pure else own_rows(shape.num_envs)
         self._size, self.stage = len(range(shape.num_envs)[self._rows]), -1
 
-        self.model = model = build_model(config, self.spec, network)
-        self.source.check(model)
+        update = build_algorithm(config, self.spec, algorithm)
+        model = build_model(config, self.spec, network)
+        self.model = model = replace(model, greedy=update.epsilon_greedy)
         require_dtype(config.core.dtype)
         if config.check_memory:
             budget.check_shapes(model, shape.num_envs, shape.num_steps)
         losses = AuxLosses(build_losses(config, self.spec, by_key(aux)), model)
+        self.source.check(model.views | losses.views)
         aux_shapes = jax.eval_shape(losses.init, np.zeros(2, np.uint32))
         self.shapes = {"variables": model.shapes, "aux": aux_shapes, "returns": BLANK_RETURNS}
         frozen = Frozen(config.freeze, model.shapes)
@@ -110,7 +112,7 @@ class Trainer:
         )
         self._learning = Learning(
             model=model,
-            algorithm=build_algorithm(config, self.spec, algorithm),
+            algorithm=update,
             aux=losses,
             frozen=frozen,
             optimizer=self.optimizer,

@@ -64,8 +64,10 @@ def test_images_masks_and_privileged_state_lose_nothing():
     assert_same(episode.infos["state"], np.stack([x["state"] for x in infos]))
     assert_same(episode.infos["action_mask"][:-1], np.stack([x["action_mask"] for x in infos[:-1]]))
     assert episode.terminations.tolist() == [False] * 6 + [True]
-    run = gtrxl.imitate(tiny(settings | {"imitation.held_out": 0}), dataset, progress=False)
-    assert run.agent.spec == agent.spec
+    settings = SMALL | {"encoder.conv_filters": [[2, 8, 8]], "imitation.held_out": 0}
+    assert gtrxl.imitate(tiny(settings), dataset, progress=False).agent.spec == agent.spec
+    with pytest.raises(UsageError, match=r"\['secret', 'state'\] were privileged"):
+        gtrxl.Trainer({"algorithm": "imitation", "imitation.dataset": "pictures-v0"})
 
 
 @pytest.mark.filterwarnings("ignore:.*is set to None")
@@ -84,6 +86,8 @@ def test_a_failure_leaves_no_dataset(store):
     with pytest.raises(RuntimeError, match="the simulator broke"):
         gtrxl.record(agent, lambda: Counter("raise", at=5), "broken-v0", 20)
     assert not list(store.iterdir())
+    gymnasium.register("Counter-v0", Counter)  # whose entry point JSON cannot hold
+    assert len(gtrxl.record(agent, "Counter-v0", "whole-v0", 2)) == 2
     with pytest.raises(UsageError, match="expected one like NAME-v0"):
         gtrxl.record(agent, Counter, "../broken")
     with pytest.raises(UsageError, match="cannot open the Minari dataset broken-v0"):

@@ -270,3 +270,11 @@ def test_without_optuna_the_message_says_what_to_install(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "optuna", None)
     with pytest.raises(UsageError, match="pip install optuna"):
         tune(STUDY, tmp_path)
+
+
+def test_the_stages_of_a_curriculum_are_not_ranked_together(tmp_path):
+    curriculum = {"argument": "length", "values": [2, 3], "threshold": 1}
+    study = {"base": {"env": {"id": "gtrxl/TMaze-v0", "curriculum": curriculum}}}
+    study["tune"] = {"samples": 2, "ppo.gamma": {"uniform": [0, 1]}}
+    with pytest.raises(gtrxl.UsageError, match="runs end on different tasks"):
+        gtrxl.tune(study, tmp_path)

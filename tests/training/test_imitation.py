@@ -90,7 +90,7 @@ def test_any_spaces_as_columns_or_as_steps():
     ("change", "message"),
     [
         ({"actions": None}, "it has no 'actions'"),
-        ({"rewards": None}, "it has no 'rewards', which the network reads"),
+        ({"rewards": None}, "it has no 'rewards', which the network or a loss reads"),
         ({"observations": [0] * 7}, "it has 7 observations for 5 actions"),
         ({"observations": np.zeros((5, 3))}, r"its observations have the shape \(5, 3\)"),
         ({"observations": [0, 1, 0, 0, 0, 2]}, "the observation lies outside its space"),

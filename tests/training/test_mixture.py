@@ -107,7 +107,7 @@ def test_a_curriculum_moves_on_and_resumes_bit_for_bit(tmp_path):
     assert_same(resumed._checkpoints[-1].arrays, whole._checkpoints[-1].arrays)
     assert gtrxl.evaluate(whole.agent, STEPS, 1).returns == [4]
     report = gtrxl.report(tmp_path / "whole", window=4 * 48).to_frame()
-    assert report.env[0].endswith("(length up to 4), ending at stage 2")
+    assert report.env[0].endswith("(length through [2, 3, 4]), ending at stage 2")
     assert report["mean"][0] == 4
 
 
@@ -132,6 +132,7 @@ def test_a_stage_ends_on_its_own_latest_episodes():
         ({"env.mix": {"a": {}, "b": "CartPole-v1"}}, "env.mix.b: the agent's observation space"),
         ({"env.mix": dict.fromkeys("abcde", STEPS)}, "5 tasks, but rollout.num_envs is only 4"),
         ({"env.mix": {"a": {}, "b": {"share": 3}}, "num_devices": 2}, "the rows of each task"),
+        ({"env.mix.a.kwargs.length": 2, "env.curriculum": CURRICULUM}, "moves length in no task"),
         ({"env.mix.a.kwarg": 1}, "Did you mean env.mix.NAME.kwargs"),
         (
             {"env.curriculum": CURRICULUM | {"argument": "size"}},
@@ -146,3 +147,8 @@ def test_mistakes_are_named_before_anything_trains(settings, message, tmp_path):
     with pytest.raises(UsageError, match=message):
         train(PLAIN | settings, tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_an_environment_that_no_task_takes_is_refused():
+    with pytest.raises(UsageError, match="env= is passed, but each task"):
+        train({"env.mix.a": STEPS}, env=Counter)
