@@ -35,7 +35,9 @@ def imitate(
     name, episodes = (episodes if isinstance(episodes, str) else None), open_dataset(episodes)
     config = config.updated({"algorithm": "imitation", "imitation.dataset": name})
     settings = {f"env.{key}": x for key, x in recorded_settings(episodes).items()}
-    task = {key: settings.pop(key) for key in ("env.id", "env.kwargs") if key in settings}
+    task: dict[str, Any] = {
+        key: settings.pop(key) for key in ("env.id", "env.kwargs") if key in settings
+    }
     config = config.updated({key: x for key, x in settings.items() if key not in config.given})
     if not (config.env.name or parts.get("env")) and hasattr(episodes, "storage"):
         config = _with_its_env(config, episodes, task)
