@@ -104,7 +104,7 @@ class VMPOConfig(Section):
 class PQNConfig(Section):
     q_lambda: Share = 0.65
     """The lambda of Q(lambda): 0 is one-step Q-learning."""
-    epsilon: Share | tuple[Share, Share] = (1.0, 0.01)
+    epsilon: Share | tuple[Share, Share] = (1.0, 0.05)
     """The chance of a random action in training, or [start, end]."""
     epsilon_until: Annotated[float, Field(gt=0, le=1)] = 0.3
     """The share of the run after which epsilon is at its end."""
