@@ -28,6 +28,13 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+# These files come first, so that no worker is left alone with one at the end.
+SLOW = ("test_notebooks", "test_examples", "training/", "study/test_sweep", "agents/", "formats")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not any(name in item.nodeid.partition("::")[0] for name in SLOW))
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):

@@ -136,9 +136,13 @@ def test_the_command_on_a_longer_task(tmp_path, capsys, monkeypatch):
         assert (code, message in error) == (2, True), error
     assert set(tmp_path.rglob("*")) == before
 
-    monkeypatch.setattr(gtrxl, "evaluate", lambda *a, **k: calls.append(k) or evaluate(*a, **k))
+    def noted(agent, *args, **options):
+        calls.append((options["env_kwargs"]["length"], agent.config.core.memory_length))
+        return evaluate(agent, *args, **options)
+
+    monkeypatch.setattr("gtrxl.agents.evaluation.evaluate", noted)
     _, out, _ = cli(
         "--env.kwargs.length 9 --core.memory-length 12 --checkpoint 1 --json --video v.gif"
     )
-    assert (calls[0]["env_kwargs"]["length"], calls[0]["memory_length"]) == (9, 12)
+    assert calls == [(9, 12)]
     assert len(v3.imread("v.gif", index=None)) == json.loads(out)["lengths"][0] > 9
