@@ -2,6 +2,8 @@
 
 import jax
 
+OLDER_CODEGEN = jax.__version_info__ < (0, 11)  # whether XLA still has its older one for a CPU
+
 
 def on_accelerator() -> bool:
     return jax.default_backend() != "cpu"

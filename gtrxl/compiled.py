@@ -19,7 +19,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.stages import Compiled, Lowered
 
-from gtrxl import compile_cache
+from gtrxl import backend, compile_cache
 
 # For our own programs on a CPU, and each gives way to XLA_FLAGS.
 CPU_OPTIONS: dict[str, Any] = {
@@ -27,7 +27,7 @@ CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_prefer_vector_width": 512,  # where there is AVX-512
     "xla_disable_hlo_passes": "cse_barrier_expander",  # which would undo `kernels.stored`
 }
-if jax.__version_info__ < (0, 11):  # XLA's older code generator takes half the time
+if backend.OLDER_CODEGEN:  # it compiles in half the time
     CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
 # Where each core is a device, or a call is one step, sharing out a loop costs more than it earns.
 ONE_THREAD = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner,cse_barrier_expander"}

@@ -109,7 +109,8 @@ class FastAttention(Attention):
             k, v = (x.swapaxes(1, 2).astype(e.dtype) for x in (k, v))
             return Attention.attend(self, q, k, v, i, j, reach, encoding)
 
-        lengths = self.lengths if len(e) > 1 else [self.memory_length]  # as in an export
+        # One row may be an export's. With XLA's newer code, gathering costs more than it saves.
+        lengths = self.lengths if len(e) > 1 and backend.OLDER_CODEGEN else [self.memory_length]
         enough = reach.max() <= np.array(lengths)
         heads, weights = jax.lax.switch(enough.argmax(), [partial(newest, n) for n in lengths])
         return self.output(heads), weights, KVCache(keys, values, (slot + 1) % slots, encoding)
