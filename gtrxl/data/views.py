@@ -93,7 +93,7 @@ def take(column: PyTree, rows: Array, index: Array, real: Array) -> Window:
 def take_runs(column: PyTree, rows: Array, first: Array, real: Array) -> Window:
     """`take`, where the last axis of the index counts up from `first` and stays in the column.
 
-    Copying whole runs is several times as fast as looking up each step.
+    It copies whole runs, and so needs no index for each step.
     """
     rows = jnp.broadcast_to(jnp.expand_dims(rows, range(rows.ndim, first.ndim)), first.shape)
 

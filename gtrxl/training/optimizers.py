@@ -108,7 +108,7 @@ def _packing(
 ) -> tuple[Packing | None, Mapping[str, Any]]:
     """Adam treats each number alone, and Muon each matrix. The arguments that they then need.
 
-    Packed, the default recipe's learning compiles in a fifth less time.
+    With Adam on one vector, learning compiles in a fifth less time.
     """
     if {x.dtype.name for x in jax.tree.leaves(shapes)} == {"float32"}:
         if make is adam:

@@ -52,7 +52,7 @@ class Packing:
     def around(
         self, inner: optax.GradientTransformation, axis: str | None
     ) -> optax.GradientTransformation:
-        """The devices of `axis` share out each tall stack: 6% for the default recipe."""
+        """The devices of `axis` share out each tall stack, which halves Muon's products on two."""
 
         def update(grads: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
             whole = self.pack(grads), state, params and self.pack(params)

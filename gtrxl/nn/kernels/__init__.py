@@ -15,6 +15,6 @@ def stored(x: Any) -> Any:
     """`x`, computed once and kept, as is its gradient.
 
     XLA's CPU compiler would compute it again within each operation that reads it, and would do the
-    same for all that it comes from. Without this, gradients take +20% at the small shape.
+    same for all that it comes from. In a profile of the small shape, that is a seventh of learning.
     """
     return x if backend.on_accelerator() else jax.lax.optimization_barrier(x)
