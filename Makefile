@@ -8,7 +8,7 @@ PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadsco
 
 demo: $(VENV)/.core
 	@run=runs/demo-$$(date +%Y%m%d-%H%M%S) && \
-	$(BIN)/gtrxl train gtrxl/RepeatAfterMe-v0 --preset general --total-timesteps 120000 --run-dir $$run && \
+	$(BIN)/gtrxl train gtrxl/RepeatAfterMe-v0 --total-timesteps 120000 --run-dir $$run && \
 	$(BIN)/gtrxl evaluate $$run && \
 	printf 'The learning curve: ' && $(BIN)/gtrxl plot $$run
 
@@ -24,8 +24,8 @@ test-extras: $(VENV)/.dev-extras
 define TRY
 cp tests/formats/study_v1/study.toml $$dir; cd $$dir; unset PYTHONPATH; \
 gtrxl="venv/bin/gtrxl --no-compile-cache"; \
-$$gtrxl train CartPole-v1 --total-timesteps 2048 --eval.every 1 --run-dir plain; \
-$$gtrxl train popgym-RepeatPreviousEasy-v0 --preset general --total-timesteps 5120 --run-dir general; \
+$$gtrxl train CartPole-v1 --preset paper --total-timesteps 2048 --eval.every 1 --run-dir plain; \
+$$gtrxl train popgym-RepeatPreviousEasy-v0 --total-timesteps 5120 --run-dir general; \
 $$gtrxl resume general --total-timesteps 10240; \
 $$gtrxl evaluate general --num-episodes 4; \
 $$gtrxl plot plain general; \

@@ -73,6 +73,7 @@ class Nested(gymnasium.Env[Any, Any]):
 def memory() -> None:
     """Rollouts of 256 steps, batches of 2,048 and minibatches of 128, for 200 updates."""
     settings = {
+        "preset": "paper",
         "total_timesteps": 200 * 2048,
         "rollout": {"num_envs": 8, "num_steps": 256},
         "ppo": {"num_minibatches": 16, "update_epochs": 1},

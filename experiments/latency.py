@@ -63,7 +63,9 @@ def cache() -> None:
 
 
 def predict() -> None:
-    agent = gtrxl.train({"env.id": "CartPole-v1", "total_timesteps": 1}, progress=False).agent
+    agent = gtrxl.train(
+        {"preset": "paper", "env.id": "CartPole-v1", "total_timesteps": 1}, progress=False
+    ).agent
     model, variables = gtrxl.GTrXL(), {"params": agent.variables["params"]["core"]}
     step = jax.jit(partial(model.apply, method="step"))
     x, obs = np.ones((1, 64), np.float32), np.zeros(4, np.float32)

@@ -1,13 +1,12 @@
 """Run studies, and write each one's trials, summary and figure beside its file.
 
-    python experiments/reproduce.py popgym_easy tmaze [--workers N] [--out runs]
+    python experiments/reproduce.py popgym_easy general [--workers N] [--out runs]
 
 The runs stay in OUT/NAME, with the full report. Run it again to go on where it stopped.
 """
 
 import argparse
 import shutil
-import tomllib
 from collections import defaultdict
 from pathlib import Path
 
@@ -36,6 +35,8 @@ def measured(row: Record, folder: Path) -> Record:
     metrics = read_metrics(folder)
     if row["env"].startswith("popgym-"):
         row = row | {"best_window": BEST_WINDOW(metrics)}
+    if "info/score" in metrics:
+        row = row | {"score": Measure(metric="info/score")(metrics)}
     if "info/success" in metrics:
         row = row | {"success": Measure(metric="info/success")(metrics)}
     if "eval/score" in metrics:
@@ -61,7 +62,7 @@ def every_trial(rows: list[Record]) -> str:
     """A line for each variant on each task, which lists each of its trials' scores."""
     keys = [key for key in SCORES if key in rows[0]]
     names, variants = [key for key in ("task", "variant") if key in rows[0]], defaultdict(list)
-    for row in sorted(rows, key=lambda row: row.get("ppo.learning_rate", 0)):
+    for row in sorted(rows, key=lambda row: row.get("ppo.learning_rate") or 0):
         variants[tuple(row[name] for name in names)].append(row)
 
     def listed(trials: list[Record], key: str) -> str:
@@ -109,10 +110,7 @@ def plot_lengths(rows: list[Record]) -> Figure:
 
 def reproduce(name: str, out: Path, workers: int | None) -> None:
     study = STUDIES / f"{name}.toml"
-    tuned = "tune" in tomllib.loads(study.read_text())
-    results = (gtrxl.tune if tuned else gtrxl.sweep)(study, out, workers=workers)
-    if tuned:
-        shutil.copyfile(out / "tuning.csv", study.with_suffix(".samples.csv"))
+    results = gtrxl.sweep(study, out, workers=workers)
     report = gtrxl.report(out)
     rows = [measured(row, out / "trials" / row["run"]) for row in results.rows]
     blank = {key: np.nan for row in rows for key in row if key not in ("run", "seconds")}

@@ -35,7 +35,9 @@ def main() -> None:
     args = parser.parse_args()
     if (env := open_as(EnvConfig(action_mask_key=None), args.id, {}).jax_env) is None:
         parser.error(f"{args.id} is no JAX environment")
-    config = gtrxl.Config.from_dict({"rollout.num_envs": args.num_envs, "core.num_layers": 1})
+    config = gtrxl.Config.from_dict(
+        {"preset": "paper", "rollout.num_envs": args.num_envs, "core.num_layers": 1}
+    )
     envs = {"none": Unended(env), "when needed": env}
     trainers = {name: gtrxl.Trainer(config, env=x) for name, x in envs.items()}
     states = dict.fromkeys(envs, trainers["none"].init(jax.random.key(0)))

@@ -15,12 +15,13 @@ from gtrxl.agents.build import build_model
 from gtrxl.envs import Spec, TimeStep
 
 TINY = {
+    "preset": "paper",
     "total_timesteps": 4 * 48,
     "rollout": {"num_envs": 4, "num_steps": 12, "seq_len": 5},
     "core": {"embed_dim": 8, "num_layers": 1, "num_heads": 2, "memory_length": 3},
     "encoder.hidden_dims": [8],
     "actor_critic.hidden_dims": [],
-    "ppo": {"update_epochs": 2, "num_minibatches": 2},
+    "ppo": {"update_epochs": 2, "num_minibatches": 2, "kl_coef": 1.0},
 }
 
 

@@ -54,7 +54,6 @@ def test_commands(page, capsys, tmp_path, monkeypatch):
     """A training command gives a config. Any other has each flag in its help."""
     monkeypatch.chdir(tmp_path)
     Path("my.toml").touch()
-    Path("experiments").symlink_to(ROOT / "experiments")
     lines = re.findall(r"^(?:    )?gtrxl (.*)", "".join(blocks(page, "sh")), re.M)
     for line in lines + re.findall(r"^    gtrxl (.*)", page.read_text(), re.M):
         command, *words = shlex.split(line, comments=True)

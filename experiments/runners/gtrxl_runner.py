@@ -10,6 +10,7 @@ import protocol
 from episodes import Episodes
 
 from gtrxl import Config, train
+from gtrxl.config.presets import PRESETS
 from gtrxl.tasks.control import CartPole
 
 
@@ -24,6 +25,7 @@ def make_config(args: argparse.Namespace) -> Config:
 
     return Config.from_dict(
         {
+            "preset": "paper" if "paper" in PRESETS else None,  # it used to be the default
             "total_timesteps": 10**9,
             "rollout": picked("num_envs", "num_steps", "seq_len"),
             "core": picked("embed_dim", "num_heads", "num_layers", "memory_length"),

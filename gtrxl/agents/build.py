@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Box
 
+from gtrxl.agents.boards import count_cells
+from gtrxl.agents.counts import count_views
 from gtrxl.agents.inputs import Encoder, Normalizer, PrivilegedEncoder
 from gtrxl.agents.model import Model
 from gtrxl.agents.network import Network
@@ -58,11 +60,16 @@ def build_network(
         views["privileged"] = View("privileged")
     pointer, combined = None, math.prod(spec.choices) <= heads.max_combinations
     if heads.pointer and spec.choices:
-        views["pointed"] = View("action", -1)
         sizes = [math.prod(spec.choices)] if combined else spec.choices
-        pointer = Pointer(spec, (len(sizes), max(sizes)))
+        radius = heads.pointer_radius if combined and len(spec.choices) == 2 else 0
+        pointer = Pointer(spec, (len(sizes), max(sizes)), radius=radius)
     shortcut = Shortcut(spec, heads.max_skip_weights, heads.skip_around_encoder)
     encoder, core = encoder or build_encoder(config, spec), core or build_core(config)
+    parts = [leaf for _, leaf, _ in spaces.leaves(spec.observation_space)]
+    if _reads_symbols(seen, encoder) and any(map(count_cells, parts)):
+        views["changes"] = View("obs", range(-1, 1))
+    if type(encoder) is Encoder:
+        views |= count_views(spec, seen.symbol_counts)
     layers = heads.model_dump(include={"hidden_dims", "activation", "use_bias", "norm"})
     hidden = partial(MLP, dtype=jnp.dtype(config.core.dtype), **layers)
     return Network(
@@ -88,19 +95,27 @@ def build_network(
     )
 
 
+def _reads_symbols(seen: InputsConfig, encoder: nn.Module) -> bool:
+    return seen.symbols and type(encoder) is Encoder
+
+
 def build_normalizer(seen: InputsConfig, spec: Spec, encoder: nn.Module) -> Normalizer | None:
-    def is_measurement(leaf: spaces.Leaf) -> bool:
-        """Another encoder may well use whole numbers as indices, so it gets them as they are."""
+    def is_standardized(leaf: spaces.Leaf) -> bool:
+        if _reads_symbols(seen, encoder) and count_cells(leaf):
+            return False  # the encoder does that
+        if isinstance(encoder, SetEncoder) and count_entries(leaf) > 1:
+            return False  # likewise
+        if seen.normalize_obs != "auto":
+            return seen.normalize_obs
+        if not isinstance(leaf, Box):
+            return _reads_symbols(seen, encoder)
         if type(leaf) is not Box or leaf.dtype == np.uint8:
             return False
+        # Another encoder may well use whole numbers as indices, so it gets them as they are.
         return isinstance(encoder, Encoder) or np.issubdtype(leaf.dtype, np.floating)
 
-    leaves = tuple(
-        i
-        for i, (_, leaf, _) in enumerate(spaces.leaves(spec.observation_space))
-        if (is_measurement(leaf) if seen.normalize_obs == "auto" else seen.normalize_obs)
-        and not (isinstance(encoder, SetEncoder) and count_entries(leaf) > 1)  # it does its own
-    )
+    parts = enumerate(spaces.leaves(spec.observation_space))
+    leaves = tuple(i for i, (_, leaf, _) in parts if is_standardized(leaf))
     rewards = seen.normalize_prev_rewards and seen.prev_rewards > 0
     return Normalizer(spec, leaves, rewards) if leaves or rewards else None
 

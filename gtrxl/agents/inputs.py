@@ -9,6 +9,8 @@ import numpy as np
 from gymnasium.spaces import Box
 from jax import Array
 
+from gtrxl.agents.boards import as_cells, changed, count_cells, sums_of_changes
+from gtrxl.agents.counts import count_over_time
 from gtrxl.data import Window
 from gtrxl.envs import Spec, spaces
 from gtrxl.envs.encoding import action_numbers, as_numbers
@@ -82,7 +84,11 @@ class Normalizer(nn.Module):
 
 
 class Encoder(nn.Module):
-    """Vectors through one MLP and each image through a CNN, joined and projected to D."""
+    """Vectors through one MLP and each image through a CNN, joined and projected to D.
+
+    With the view "changes", of the last two observations, boards are read as such. With those of
+    `count_views`, it adds the symbols' counts, through a gate that can pick the one in question.
+    """
 
     spec: Spec
     embed_dim: int
@@ -93,8 +99,12 @@ class Encoder(nn.Module):
     @nn.compact
     def __call__(self, inputs: Inputs, valid: Array | None = None, train: bool = False) -> Array:
         obs, vectors, features = inputs["obs"], [], list[Array]()
-        for _, leaf, x in spaces.leaves(self.spec.observation_space, obs.values):
-            if image_shape(leaf):
+        for i, (_, leaf, x) in enumerate(spaces.leaves(self.spec.observation_space, obs.values)):
+            if "changes" in inputs and count_cells(leaf):
+                values, real = inputs["changes"]
+                pair = Window([*spaces.leaves(self.spec.observation_space, values)][i][2], real)
+                vectors += self.board(leaf, Window(x, obs.real), pair, valid, train)
+            elif image_shape(leaf):
                 cnn = self.cnn.copy(name=f"cnn_{len(features)}")
                 features.append(cnn(as_image(leaf, as_numbers(leaf, x)), valid, train))
             else:
@@ -108,6 +118,11 @@ class Encoder(nn.Module):
             features.append(self.mlp(jnp.concatenate(vectors, axis=-1), valid, train))
         project = Dense(self.embed_dim, self.mlp.use_bias, self.dtype, name="project")
         encoded = project(jnp.concatenate(features, axis=-1)).astype(jnp.float32)
+        if "counted_past" in inputs:
+            counts = count_over_time(self.spec, inputs)[:, :, None]
+            counts = Standardize(name="counts")(counts, valid, train)
+            gate = nn.sigmoid(Dense(self.embed_dim, name="gate")(encoded) - 1)
+            encoded += gate * Dense(self.embed_dim, name="project_counts")(counts[:, :, 0])
         if clock := inputs.get("clock"):
             encoded += sinusoids(clock.values, self.embed_dim)
         return encoded
@@ -115,6 +130,16 @@ class Encoder(nn.Module):
     def vector(self, leaf: spaces.Leaf, frames: Window, valid: Array | None, train: bool) -> Array:
         """[B, T, features], of a part of the observation that is no image."""
         return _flat(frames, as_numbers(leaf, frames.values))
+
+    def board(
+        self, leaf: spaces.Leaf, frames: Window, pair: Window, valid: Array | None, train: bool
+    ) -> list[Array]:
+        """Its cells, scaled to weigh as much as one; and counts of all, of gone and of new ones."""
+        cells = Standardize()(as_cells(leaf, frames.values), valid, train)
+        both = as_cells(leaf, pair.values)
+        counts = [both[:, :, 1:].mean(3), *sums_of_changes(both, changed(both, pair.real))]
+        counted = Standardize()(jnp.concatenate(counts, axis=-1), valid, train)
+        return [_flat(frames, cells) / count_cells(leaf) ** 0.5, counted[:, :, 0]]
 
 
 class PrivilegedEncoder(nn.Module):

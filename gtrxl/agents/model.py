@@ -53,7 +53,8 @@ class Model:
 
     @cached_property
     def step_views(self) -> dict[str, View]:
-        return dict(self.network.views)
+        pointed = {"pointed": View("action", -1)} if getattr(self.network, "pointer", None) else {}
+        return dict(self.network.views) | pointed
 
     @cached_property
     def views(self) -> dict[str, View]:

@@ -53,6 +53,7 @@ class Network(Composite):
         shortcut: `(policy.discrete, y, inputs, seen)` to a new `Categorical`. It gets the inputs
             as they were before the normalizer, and whether the core is sure to see them all.
         pointer: a core from `(policy.discrete, y, inputs["pointed"])` to a new `Categorical`.
+            That view, of the last action, is served whatever `views` holds.
         privileged: `(y, inputs["privileged"], valid, train)` to the input of `value`. A view of
             that column reaches this and the critic's own encoder, and nothing else.
     """

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from gymnasium.spaces import Box
 from jax import Array
 
+from gtrxl.agents.boards import changed, count_symbols, sums_of_changes
 from gtrxl.agents.inputs import Encoder, default_encoder, image_shape
 from gtrxl.data import Window
 from gtrxl.envs import spaces
@@ -18,8 +19,7 @@ def count_entries(leaf: spaces.Leaf) -> int:
     """How many like entries a leaf has: symbols of one alphabet, or the rows of a table. Else 1."""
     if isinstance(leaf, Box):
         return leaf.shape[0] if len(leaf.shape) == 2 and not image_shape(leaf) else 1
-    first, sizes = spaces.options(leaf)
-    return sizes.size if (sizes == sizes.flat[0]).all() and (first == first.flat[0]).all() else 1
+    return count_symbols(leaf)
 
 
 class SetEncoder(Encoder):
@@ -33,16 +33,14 @@ class SetEncoder(Encoder):
     def vector(self, leaf: spaces.Leaf, frames: Window, valid: Array | None, train: bool) -> Array:
         if (count := count_entries(leaf)) == 1:
             return super().vector(leaf, frames, valid, train)
-        x = as_numbers(leaf, frames.values).reshape(
-            *frames.real.shape, count, -1
-        )  # [B, T, F, N, .]
-        changed = blank_out(frames.real[:, :, :-1], (x[:, :, 1:] != x[:, :, :-1]).any(-1))
+        x = as_numbers(leaf, frames.values).reshape(*frames.real.shape, count, -1)
+        which = changed(x, frames.real)
         if is_table := isinstance(leaf, Box):
             x = self.mlp.copy()(Standardize(shared_axes=1)(x, valid, train), valid, train)
         x = blank_out(frames.real, x)
-        changes = (blank_out(changed, part).sum(3) for part in (x[:, :, :-1], x[:, :, 1:]))
+        changes = sums_of_changes(x, which)
         if is_table:  # what is learned has no steady statistics to be scaled by
-            changes = (part / jnp.maximum(changed.sum(3), 1)[..., None] for part in changes)
+            changes = [part / jnp.maximum(which.sum(3), 1)[..., None] for part in changes]
         pooled = jnp.concatenate([x.mean(3), *changes], axis=2).reshape(*x.shape[:2], 1, -1)
         return (pooled if is_table else Standardize()(pooled, valid, train))[:, :, 0]
 

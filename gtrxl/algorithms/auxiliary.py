@@ -60,7 +60,7 @@ class RNDLoss(nn.Module):
     """
 
     spec: Spec
-    hidden_dim: int = 64
+    hidden_dim: int = 16
     views = (("next", View("obs", 1)),)
 
     @nn.compact

@@ -37,27 +37,27 @@ class Schedule(NamedTuple):
 
 
 class PPOConfig(Section):
-    learning_rate: Weight = 1e-3
+    learning_rate: Weight = 2e-3
     """The optimiser's step size."""
     anneal_lr: bool = True
     """Lower the learning rate linearly to zero over total_timesteps."""
-    update_epochs: Size = 4
+    update_epochs: Size = 2
     """Passes over each rollout."""
-    num_minibatches: Size = 4
+    num_minibatches: Size = 8
     """Gradient steps in each pass; at most one for each sequence."""
     gamma: Share = 0.99
     """Discount."""
-    gae_lambda: Share = 0.8
+    gae_lambda: Share = 0.95
     """GAE's lambda."""
-    adaptive_gae: bool = False
+    adaptive_gae: bool = True
     """Lean to one-step advantages, as far as they follow the step's own reward."""
-    clip_coef: ScheduledPositive = 0.2
+    clip_coef: ScheduledPositive = 0.3
     """How far the probability ratio may move from 1, or [start, end]."""
     clip_vloss: bool = False
     """Clip the value's change by clip_coef too."""
-    ent_coef: ScheduledWeight = 0.01
+    ent_coef: ScheduledWeight = (0.04, 0.0)
     """Weight of the entropy bonus, or [start, end]."""
-    barrier_coef: ScheduledWeight = 0.0
+    barrier_coef: ScheduledWeight = 0.003
     """Weight of a log barrier on every action, gone after 3/4 of the run; or [start, end]."""
     vf_coef: ScheduledWeight = 0.5
     """Weight of the value loss, or [start, end]."""
@@ -69,7 +69,7 @@ class PPOConfig(Section):
     """Divide rewards by the running deviation of the discounted return."""
     target_kl: Positive | None = None
     """Stop the epochs once one's mean approximate KL exceeds this."""
-    kl_coef: Weight = 1.0
+    kl_coef: Weight = 0.0
     """Where the adaptive KL penalty starts; 0 turns it off."""
     kl_coef_target: Positive = 0.003
     """The KL that the penalty adapts towards."""
@@ -129,7 +129,7 @@ ALGORITHM_KEYS = (
 
 
 class OptimizerConfig(Section):
-    kind: Annotated[str, part("optimizer.kind")] = "adam"
+    kind: Annotated[str, part("optimizer.kind")] = "muon"
     """A function from the learning rate to an optax optimiser."""
     kwargs: Kwargs = Field(default={})
     """Its other arguments."""

@@ -12,8 +12,8 @@ from gtrxl.options import Activation, Norm
 
 
 class InputsConfig(Section):
-    prev_actions: Count = 0
-    """Earlier actions that the network sees; with env.episodes_per_task, by default 1."""
+    prev_actions: Count = 1
+    """Earlier actions that the network sees."""
     prev_rewards: Count = 0
     """Earlier rewards that the network sees; with env.episodes_per_task, by default 1."""
     frame_stack: Size = 1
@@ -22,7 +22,11 @@ class InputsConfig(Section):
     """Standardise by running statistics: auto does each Box but for bytes; true, choices too."""
     normalize_prev_rewards: bool = True
     """Standardise the earlier rewards that the network sees, by their running statistics."""
-    clock: bool = False
+    symbols: bool = True
+    """Have the default encoder count the symbols of a board, and auto standardise choices."""
+    symbol_counts: Count = 320
+    """Earlier steps over which the default encoder counts a small discrete observation's values."""
+    clock: bool = True
     """Add sinusoids of the step's place in its episode to the core's input."""
     counts: Count = 0
     """Earlier steps over which the policy is told each option's count and rewards."""
@@ -35,7 +39,7 @@ class EncoderConfig(Section):
     """Arguments of your own encoder."""
     hidden_dims: tuple[Size, ...] = options.HIDDEN_DIMS
     """Widths of the MLP for vectors."""
-    activation: Activation = "relu"
+    activation: Activation = "elu"
     """After each layer of the MLP and the CNN."""
     use_bias: bool = True
     """Whether layers have biases."""
@@ -58,33 +62,33 @@ class EncoderConfig(Section):
 
 
 class CoreConfig(Section):
-    kind: Annotated[str, part("core.kind", stacks=True)] = "gtrxl"
-    """The sequence model, or a stack of them from the input upwards, as in delta+gtrxl."""
+    kind: Annotated[str, part("core.kind", stacks=True)] = "gtrxl+delta"
+    """The sequence model, or a stack of them from the input upwards, joined by +."""
     kwargs: Kwargs = Field(default={})
     """Arguments of your own core; in a stack, also a table for each core under its name."""
     embed_dim: Size = options.EMBED_DIM
     """Width of the core's inputs and outputs."""
-    num_layers: Size = options.NUM_LAYERS
-    """Layers of the core."""
-    num_heads: Size = options.NUM_HEADS
+    num_layers: Size = 1
+    """Layers of the core, or of each in a stack."""
+    num_heads: Size = 2
     """Heads of attention, and of the delta rule."""
     num_kv_heads: Size | None = None
     """Heads of keys and values, which the others share; by default num_heads."""
-    memory_length: Count = options.MEMORY_LENGTH
+    memory_length: Count = 320
     """Earlier steps that attention reaches, in each layer."""
     head_dim: Size | None = None
-    """Width of a head; by default embed_dim / num_heads."""
+    """Width of a head; by default embed_dim / num_heads, and for delta at most 16."""
     mlp_dim: Size | None = None
     """Hidden width of each layer's MLP; by default embed_dim."""
-    gate: Annotated[str, part("core.gate")] = options.GATE
+    gate: Annotated[str, part("core.gate")] = "output"
     """What stands in place of residual connections."""
     gate_bias: float | None = None
     """Where the gate's bias starts; by default 2 for gru and otherwise 1."""
-    norm_position: options.NormPosition = options.NORM_POSITION
+    norm_position: options.NormPosition = "post"
     """Layer norm before each sub-layer, or after each gate."""
-    position: Annotated[str, part("core.position")] = options.POSITION
+    position: Annotated[str, part("core.position")] = "anchored"
     """Position encoding: Transformer-XL's, RoPE, ALiBi and others."""
-    attention_scale: Positive = 1.0
+    attention_scale: Positive = 0.3
     """Multiplies attention's scores. Above 1, one slot can stand out of a long memory."""
     attention: Annotated[str, part("core.attention")] | None = None
     """What turns attention's scores into weights; by default softmax."""
@@ -162,14 +166,16 @@ class ActorCriticConfig(Section):
     """Where the log deviation starts. Box bounds stand at -1 and 1."""
     log_std_bounds: tuple[float, float] = options.LOG_STD_BOUNDS
     """Where the log deviation is clipped."""
-    max_combinations: Count = 0
+    max_combinations: Count = 256
     """Make several discrete choices as one, if they have at most this many combinations."""
     max_skip_weights: Count = 0
     """Map counts and discrete observations straight to the logits, if this many weights do."""
     skip_around_encoder: bool = False
     """Let that map read the observation even where an encoder of your own might hide it."""
-    pointer: bool = False
+    pointer: bool = True
     """Let the policy attend to what followed each discrete option, and so choose by that."""
+    pointer_radius: Count = 2
+    """If two choices are combined, as a row and a column, it also reads cells this far away."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

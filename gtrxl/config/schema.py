@@ -3,7 +3,6 @@
 import inspect
 import json
 from collections.abc import Iterable, Mapping
-from operator import attrgetter
 from os import PathLike
 from typing import Annotated, Any, Literal, Self
 
@@ -12,6 +11,7 @@ from pydantic import BeforeValidator, Field, ValidationError, model_validator
 from gtrxl.built_in import PARTS, built_in
 from gtrxl.config.environment import EnvConfig, EvalConfig
 from gtrxl.config.files import flatten, merge, read_file
+from gtrxl.config.implied import STEPS, implied
 from gtrxl.config.learning import (
     ALGORITHM_KEYS,
     AuxConfig,
@@ -30,12 +30,12 @@ from gtrxl.config.network import (
     EncoderConfig,
     InputsConfig,
 )
-from gtrxl.config.presets import expand
+from gtrxl.config.presets import PAPER, expand
 from gtrxl.config.section import Count, Kwargs, Section, Size, SizeOrAuto, nest, part, setting_of
 from gtrxl.errors import UsageError
 
-FEEDBACK = ("inputs.prev_actions", "inputs.prev_rewards")
-NORMS = ("encoder.norm", "actor_critic.norm")
+# The auxiliary losses that are on unless they are turned off.
+LOSSES = {"reward": AuxConfig(weight=2.0), "rnd": AuxConfig(bonus=(0.01, 0.0))}
 
 
 def as_checkpoint_name(value: Any) -> int | str:
@@ -48,12 +48,16 @@ def as_checkpoint_name(value: Any) -> int | str:
 class RolloutConfig(Section):
     num_envs: Size = 16
     """Environments stepped side by side."""
-    num_steps: Size = 64
-    """Steps of each environment between updates."""
-    seq_len: Size = 32
+    num_steps: Size = 320
+    """Steps of each environment between updates; by default 5,120 in all, or less in short runs."""
+    seq_len: Size = 320
     """Steps in a training sequence: how far gradients flow."""
     layout: Literal["packed", "padded"] = "packed"
     """Cut sequences on a fixed grid, or keep to one episode in each."""
+
+
+def _default_losses() -> dict[str, Any]:
+    return flatten({"aux": {k: x.model_dump(exclude_defaults=True) for k, x in LOSSES.items()}})
 
 
 class Config(Section):
@@ -98,9 +102,10 @@ class Config(Section):
     pqn: PQNConfig = PQNConfig()
     imitation: ImitationConfig = ImitationConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
-    aux: dict[str, AuxConfig] = Field(default={})
+    aux: dict[str, AuxConfig] = Field(default=LOSSES)
     eval: EvalConfig = EvalConfig()
     _given: frozenset[str] | None = None
+    _implied: frozenset[str] = frozenset({STEPS})
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -121,14 +126,14 @@ class Config(Section):
 
         `beneath` holds settings that take the place of the defaults.
         """
-        return cls._laid_over(flatten(beneath), frozenset(), settings)
+        return cls._laid_over(merge(_default_losses(), flatten(beneath)), frozenset(), settings)
 
     @classmethod
     def _laid_over(
         cls, base: dict[str, Any], given: frozenset[str], settings: Mapping[str, Any]
     ) -> Self:
         changes = flatten(settings)
-        nested, mistakes = nest(cls, merge(base, expand(changes)))
+        nested, mistakes = nest(cls, chosen := merge(base, expand(changes)))
         try:
             config = cls.model_validate(nested)
         except ValidationError as error:
@@ -136,16 +141,19 @@ class Config(Section):
         if mistakes:
             raise UsageError("\n".join(mistakes))
         config._given = given.union(changes) - {"preset"}
-        implied: dict[str, Any] = {}
-        if config.env.episodes_per_task > 1:  # to adapt, an agent must see its actions and rewards
-            implied |= {key: 1 for key in FEEDBACK if not attrgetter(key)(config)}
-        if config.algorithm == "pqn":  # which is stable without a target network only so
-            implied |= {key: "layer" for key in NORMS if attrgetter(key)(config) == "none"}
-        for key in implied.keys() - config.given:
+        wanted = implied(config, has_steps=STEPS in chosen)
+        config._implied = frozenset(wanted) - config.given
+        for key in config._implied:
             section, name = key.split(".")
-            changed = getattr(config, section).model_copy(update={name: implied[key]})
+            changed = getattr(config, section).model_copy(update={name: wanted[key]})
             config = config.model_copy(update={section: changed})
-        return config
+        return config.without_default_losses() if config.algorithm == "imitation" else config
+
+    def without_default_losses(self) -> Self:
+        """A copy with only the auxiliary losses that were asked for."""
+        asked = {key.split(".")[1] for key in self.given if key.startswith("aux.")}
+        aux = {name: x for name, x in self.aux.items() if name in asked or name not in LOSSES}
+        return self.model_copy(update={"aux": aux})
 
     @classmethod
     def from_file(cls, path: str | PathLike[str]) -> Self:
@@ -154,7 +162,10 @@ class Config(Section):
 
     def to_dict(self) -> dict[str, Any]:
         """Every setting, nested, as JSON's types."""
-        return self.model_dump(mode="json")
+        settings = self.model_dump(mode="json")
+        if self.aux:  # an empty table turns all off
+            settings["aux"] = dict.fromkeys(LOSSES, False) | settings["aux"]
+        return settings
 
     def flat(self) -> dict[str, Any]:
         """Every setting, by dotted key."""
@@ -166,8 +177,12 @@ class Config(Section):
         return {k: x for k, x in self.flat().items() if k not in defaults or x != defaults[k]}
 
     def updated(self, settings: Mapping[str, Any]) -> Self:
-        """A copy with some settings changed."""
-        return self._laid_over(self.flat(), self.given, settings)
+        """A copy with some settings changed. A "preset" takes the place of the recipe."""
+        following = self._implied - self.given
+        base = {key: x for key, x in self.flat().items() if key not in following}
+        if flatten(settings).get("preset") is not None:
+            base = merge({key: x for key, x in base.items() if key not in PAPER}, _default_losses())
+        return self._laid_over(base, self.given, settings)
 
     @property
     def given(self) -> frozenset[str]:

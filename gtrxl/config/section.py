@@ -148,6 +148,7 @@ def _insert(table: dict[str, Any], key: str, value: Any, known: list[str]) -> No
     setting, path = setting_of(key), key.split(".")
     if setting == "aux.NAME" and not isinstance(value, Mapping):
         if str(value).lower() in ("false", "off", "no"):
+            table.setdefault("aux", {})
             return
         raise UsageError(f"{key} is {value!r}: set {key}.weight to turn it on, or false for off")
     inside = [name for name in known if name.startswith(f"{setting}.")]  # if it is a section

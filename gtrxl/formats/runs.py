@@ -1,12 +1,32 @@
 """Run folders of versions 1 and 2, as today's."""
 
 import copy
+import json
 import re
+from pathlib import Path
 from typing import Any
 
 VERSION = 3
 
 _SECTIONS = ("env", "rollout", "inputs", "encoder", "core", "actor_critic", "ppo", "eval")
+# Settings that came later, as they must be for what was stored without them.
+LATER = {
+    "inputs": {"symbols": False, "symbol_counts": 0},
+    "actor_critic": {"pointer": False, "pointer_radius": 0},
+    "aux": {"reward": False, "rnd": False},
+}
+
+
+def first_defaults() -> dict[str, Any]:
+    """The "settings" and "presets" of the releases that wrote versions 1 and 2."""
+    return dict(json.loads(Path(__file__).with_name("first_defaults.json").read_bytes()))
+
+
+def filled(table: Any, defaults: Any) -> Any:
+    """With the entries of `defaults` that it lacks, at any depth."""
+    if not (isinstance(table, dict) and isinstance(defaults, dict)):
+        return table
+    return defaults | {key: filled(x, defaults.get(key)) for key, x in table.items()}
 
 
 def upgraded_config(table: Any) -> Any:
@@ -15,23 +35,25 @@ def upgraded_config(table: Any) -> Any:
     Such a file holds every setting of its time, among them `tensorboard`, which is now gone.
     """
     whole = isinstance(table, dict) and all(isinstance(table.get(s), dict) for s in _SECTIONS)
-    if not whole or "tensorboard" not in table:
+    if not whole or not table.keys() & {"tensorboard", "keep_checkpoints"}:
         return table
-    new = copy.deepcopy(table)
-    if new.pop("tensorboard") and "tensorboard" not in new.setdefault("loggers", []):
+    if "tensorboard" not in table:
+        return filled(table, LATER)
+    new = copy.deepcopy(filled(filled(table, LATER), first_defaults()["settings"]))
+    if new.pop("tensorboard") and "tensorboard" not in new["loggers"]:
         new["loggers"].append("tensorboard")
     new["env"]["text_features"] = 0
     new["inputs"]["normalize_prev_rewards"] = False
-    if new.get("network") or new["encoder"].get("kind", "default") != "default":
+    if new["network"] or new["encoder"]["kind"] != "default":
         new = with_own_network(new)
-    if (optimizer := new.get("optimizer", {})).get("kind") == "muon":
-        optimizer["kwargs"] = {"matrix_share": 1, "adam_share": 0.25} | optimizer.get("kwargs", {})
+    if (optimizer := new["optimizer"])["kind"] == "muon":
+        optimizer["kwargs"] = {"matrix_share": 1, "adam_share": 0.25} | optimizer["kwargs"]
     if new["core"].get("kind") == "gtrxl" and new.get("freeze"):
         new["freeze"] = _frozen_parts(new["freeze"], new["core"]["norm_position"])
     if new["core"].get("kind") == "lstm":
         new["core"]["forget_bias"] = 0.0
-    for name, loss in new.get("aux", {}).items():
-        if (loss.get("kind") or name) == "next_obs":
+    for name, loss in new["aux"].items():
+        if loss and (loss.get("kind") or name) == "next_obs":
             loss["kwargs"] = {"symlog": False} | loss.get("kwargs", {})
     return new
 

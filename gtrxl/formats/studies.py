@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from gtrxl.formats.runs import upgraded_config
+from gtrxl.formats.runs import first_defaults, upgraded_config
 
 VERSION = 2
 
@@ -25,9 +25,9 @@ def implied_defaults(out: Path) -> dict[str, Any] | None:
 
 
 def _first_defaults() -> dict[str, Any]:
-    defaults = json.loads(Path(__file__).with_name("study_1_defaults.json").read_bytes())
+    defaults = first_defaults()
     del defaults["settings"]["tensorboard"]
-    return dict(defaults)
+    return defaults
 
 
 def pinned_settings(version: int, config: dict[str, Any]) -> dict[str, Any]:

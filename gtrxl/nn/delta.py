@@ -6,6 +6,7 @@ That is a write of u_t = b_t (v_t - a_t S_(t-1) k_t) to a `Matrix`. a lies in (0
 (0, 2), so a step can reflect the state, which tracking a permutation needs (Grazzi et al. 2024).
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -24,6 +25,7 @@ from gtrxl.nn.padding import padding_last
 from gtrxl.nn.recurrent import last_real
 
 CHUNK = 16
+HEAD_DIM = 16  # at most, by default: a matrix's cost grows with its square
 
 State = tuple[Matrix, Array]  # of a layer: its matrix, and its last input [B, D]
 
@@ -51,8 +53,8 @@ class Layer(nn.Module):
     def setup(self) -> None:
         self.norm = nn.LayerNorm(use_fast_variance=False)
         self.qkv = Dense(3 * self.num_heads * self.head_dim, use_bias=False, dtype=self.dtype)
-        self.a = Dense(self.num_heads, bias_init=_spread)
-        self.b = Dense(self.num_heads)
+        self.a = Dense(self.num_heads, bias_init=_spread(7, 3))  # memories of 1,000 to 20 steps
+        self.b = Dense(self.num_heads, bias_init=_spread(2, 0))  # the first head nearly reflects
         self.out = Dense(self.embed_dim, dtype=self.dtype)
         self.mlp = FeedForward(self.dtype)
 
@@ -86,15 +88,15 @@ def _unit(x: Array) -> Array:
     return x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6)
 
 
-def _spread(key: Array, shape: tuple[int], dtype: Any) -> Array:
-    """Biases of a, for memories of 1,000 down to 20 steps."""
-    return jnp.linspace(7, 3, *shape, dtype=dtype)
+def _spread(first: float, last: float) -> Callable[..., Array]:
+    """Biases that differ from head to head."""
+    return lambda key, shape, dtype: jnp.linspace(first, last, *shape, dtype=dtype)
 
 
 class Delta(Core):
-    """Stacked layers of H matrices K x K, where K is by default D / H. It learns in chunks.
+    """Stacked layers of H matrices K x K, where K is by default D / H and at most 16.
 
-    `dtype` is that of the projections; the recurrence and the memory stay float32.
+    It learns in chunks. `dtype` is that of the projections; the rest stays float32.
     """
 
     embed_dim: int = options.EMBED_DIM
@@ -109,12 +111,12 @@ class Delta(Core):
         super().__post_init__()
 
     def setup(self) -> None:
-        sizes = self.embed_dim, self.num_heads, head_size(self)
+        sizes = self.embed_dim, self.num_heads, self.span
         self.layers = [Layer(*sizes, self.dtype) for _ in range(self.num_layers)]
 
     @property
     def span(self) -> int:
-        return head_size(self)
+        return self.head_dim or min(head_size(self), HEAD_DIM)
 
     @nn.nowrap
     def initial_memory(self, batch_size: int) -> tuple[State, ...]:

@@ -4,7 +4,8 @@ import json
 from typing import Any
 
 from gtrxl.config.files import merge
-from gtrxl.config.schema import FEEDBACK, Config
+from gtrxl.config.implied import FEEDBACK
+from gtrxl.config.schema import Config
 from gtrxl.errors import UsageError
 from gtrxl.storage.checkpoint import Checkpoint
 from gtrxl.storage.folder import read_record

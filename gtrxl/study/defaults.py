@@ -8,6 +8,7 @@ from gtrxl.config.files import flatten, merge
 from gtrxl.config.presets import PRESETS, expand
 from gtrxl.config.schema import Config
 from gtrxl.errors import UsageError
+from gtrxl.formats.runs import LATER, filled
 from gtrxl.formats.studies import VERSION, pinned_settings, replaced_whole
 from gtrxl.storage.source import with_source
 from gtrxl.study.identity import BOOKKEEPING
@@ -24,6 +25,7 @@ class Defaults:
     @classmethod
     def today(cls) -> Self:
         settings = Config().model_dump(mode="json", exclude=set(BOOKKEEPING))
+        del settings["rollout"]["num_steps"]  # which follows other settings
         return cls(VERSION, settings, dict(PRESETS), prune=False)
 
     def preset(self, settings: Settings) -> Settings:
@@ -42,7 +44,7 @@ class Defaults:
     def config(self, settings: Settings) -> Config:
         """The effective config of a trial with these settings."""
         own = {key: value for key, value in settings.items() if key != "preset"}
-        beneath = merge(flatten(self.settings), self.preset(settings))
+        beneath = merge(flatten(filled(self.settings, LATER)), self.preset(settings))
         config = Config.from_dict(own, beneath=beneath)
         if self.version < VERSION:  # it had fewer settings, and no rule that fills in others
             whole = Config.from_dict(merge(beneath, own))

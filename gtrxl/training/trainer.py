@@ -16,7 +16,7 @@ from gtrxl.agents import rollout
 from gtrxl.agents.agent import Agent
 from gtrxl.agents.build import NetworkLike, build_model
 from gtrxl.agents.model import Carry
-from gtrxl.algorithms import PQN, Learner
+from gtrxl.algorithms import PQN, Algorithm, Learner
 from gtrxl.compiled import RUN_ONCE, SharedJit, is_debugging, is_traced
 from gtrxl.config.learning import AuxConfig
 from gtrxl.config.names import label_of
@@ -100,6 +100,8 @@ class Trainer:
         require_dtype(config.core.dtype)
         if config.check_memory:
             budget.check_shapes(model, shape.num_envs, shape.num_steps)
+        if not isinstance(update, Algorithm) or model.step_shapes["features"] is None:
+            self.config = config = config.without_default_losses()  # which it may not serve
         losses = AuxLosses(build_losses(config, self.spec, by_key(aux)), model)
         self.source.check(model.views | losses.views)
         aux_shapes = jax.eval_shape(losses.init, np.zeros(2, np.uint32))

@@ -20,9 +20,9 @@ RECALL = "gtrxl/RepeatAfterMe-v0"
 
 @pytest.fixture(scope="module")
 def recall():
-    """One layer, and otherwise the defaults."""
+    """One layer of the paper's model."""
     settings = {"env": {"id": RECALL, "kwargs": {"delay": 3}}, "total_timesteps": 30_000}
-    return gtrxl.train(settings | {"core.num_layers": 1}, progress=False)
+    return gtrxl.train(settings | {"preset": "paper", "core.num_layers": 1}, progress=False)
 
 
 @pytest.fixture(scope="module")

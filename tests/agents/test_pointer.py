@@ -4,11 +4,13 @@ import jax
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
+from scipy.signal import correlate2d
 
 from gtrxl.agents import pointer
 from gtrxl.data import Window
 from gtrxl.envs import Spec
 from gtrxl.nn import Categorical
+from gtrxl.nn.distributions import Combined
 from tests.helpers import Sampled, assert_close, randomized, untrained
 
 
@@ -75,3 +77,27 @@ def test_the_number_of_entries_changes_no_weight():
         for n in (5, 50)
     )
     assert len({agent.num_params for agent in agents}) == 1
+
+
+def test_neighbours_are_a_convolution_that_stops_at_the_edge():
+    rng, module = np.random.default_rng(0), pointer.Neighbours((3, 4), radius=1)
+    n = np.float32(rng.integers(3, size=(1, 12)))
+    sums = [np.float32(rng.normal(size=(1, 12))) * n for _ in range(pointer.SHARED)]
+    variables = randomized(module, sums, n)
+    facts = np.reshape([*(x / np.maximum(n, 1) for x in sums), n > 0], (-1, 3, 4))
+    kernel = variables["params"]["kernel"].reshape(-1, 3, 3)
+    expected = sum(correlate2d(x, k, "same") for x, k in zip(facts, kernel, strict=True))
+    assert_close(module.apply(variables, sums, n).reshape(3, 4), module.GAIN * expected)
+
+
+@pytest.mark.parametrize(("radius", "reached"), [(0, [0]), (1, [0, 1, 4, 5])])
+def test_what_a_cell_showed_reaches_its_neighbours_alone(radius, reached):
+    heads = {"pointer": True, "max_combinations": 12, "pointer_radius": radius}
+    env = Sampled(Discrete(2), MultiDiscrete([3, 4]))
+    core = untrained({"actor_critic": heads}, env).network.pointer
+    policy = Combined(np.zeros((2, 2, 1, 12), np.float32), np.ones((2, 2, 1, 12), bool), (3, 4))
+    y = np.float32([[[0], [1]], [[5], [1]]])  # two rows, which differ in what the corner showed
+    last = Window(np.int32([[[0, 0], [2, 3]]] * 2), np.ones((2, 2), bool))
+    arguments = (policy, y, last), core.initial_memory(2)
+    first, second = core.apply(randomized(core, *arguments), *arguments)[0].logits[:, 1, 0]
+    assert np.flatnonzero(abs(first - second) > 1e-5).tolist() == reached

@@ -10,6 +10,7 @@ import pytest
 
 import gtrxl
 from gtrxl import Config, UsageError
+from gtrxl.agents.build import build_core
 from gtrxl.config.files import overlay, parse_value
 from gtrxl.config.mistakes import FOREIGN_KEYS
 from gtrxl.config.names import label_of
@@ -86,7 +87,7 @@ def test_a_bad_file_is_refused(tmp_path, name, text, message):
         ({"rollout.num_envs": 2.5}, "rollout.num_envs is 2.5"),
         ({"core.memory_length": True}, "core.memory_length is True"),
         ({"core.num_heads": 5}, "must divide core.embed_dim"),
-        ({"preset": "recal"}, "preset is 'recal': expected one of general, recall"),
+        ({"preset": "recal"}, "preset is 'recal': expected one of general, paper"),
         ({"lr": 1}, "lr is RLlib's name; here it is ppo.learning_rate"),
         ({"n_steps": 1}, "Stable-Baselines3's name; here it is rollout.num_steps"),
         ({"use_sde": True}, "unknown setting use_sde. `gtrxl train --help`"),
@@ -113,10 +114,61 @@ def test_a_preset_gives_way_to_other_settings_and_is_in_the_manual(name):
     assert f"| `{name}` |" in (Path(__file__).parents[2] / "docs/config.md").read_text()
 
 
-@pytest.mark.parametrize("off", [{"aux.reward": False}, {"aux": {"reward": "off"}}, {"aux": {}}])
-def test_a_presets_loss_can_be_turned_off(off):
-    assert Config.from_dict({"preset": "general"}).aux["reward"].weight > 0
-    assert Config.from_dict({"preset": "general"} | off).aux == {}
+@pytest.mark.parametrize(
+    ("change", "left"),
+    [
+        ({"aux.next_obs.weight": 1}, ["next_obs", "reward", "rnd"]),
+        ({"aux.reward": False}, ["rnd"]),
+        ({"aux": {"reward": "off", "rnd": False}}, []),
+        ({"aux": {}}, []),
+        ({"preset": "paper", "aux.next_obs.weight": 1}, ["next_obs"]),
+        ({"algorithm": "imitation"}, []),
+        ({"algorithm": "imitation", "aux.reward.weight": 1}, ["reward"]),
+    ],
+)
+def test_the_default_losses_stay_until_turned_off_and_then_stay_off(change, left):
+    config = Config.from_dict(change)
+    assert sorted(config.aux) == left
+    assert Config().updated(change) == config == config.updated({})
+    assert Config.from_dict(config.to_dict()) == Config.from_dict(config.flat()) == config
+
+
+def test_general_is_the_default_and_paper_the_modules():
+    paper = Config.from_dict({"preset": "paper"})
+    assert (
+        Config.from_dict({"preset": "general"}) == Config() == paper.updated({"preset": "general"})
+    )
+    assert build_core(paper).clone(dtype=gtrxl.GTrXL.dtype) == gtrxl.GTrXL()
+    assert (paper.optimizer.kind, paper.ppo.kl_coef, paper.aux) == ("adam", 0, {})
+
+
+@pytest.mark.parametrize(
+    ("change", "steps"),
+    [
+        ({"rollout.num_envs": 2}, 2560),
+        ({"rollout.num_envs": 128}, 40),
+        ({"rollout.num_envs": 4096}, 16),
+        ({"total_timesteps": 30_000}, 80),
+        ({"total_timesteps": 1}, 20),
+        ({"total_timesteps": 1, "rollout.num_steps": 320}, 320),
+        ({"total_timesteps": 1, "preset": "paper"}, 64),
+    ],
+)
+def test_the_batch_follows_the_budget_and_not_the_number_of_environments(change, steps):
+    config = Config.from_dict(change)
+    assert config.rollout.num_steps == Config().updated(change).rollout.num_steps == steps
+    stored = Config.from_dict(config.to_dict())
+    assert stored.updated({"total_timesteps": 10**7}).rollout.num_steps == steps
+
+
+def test_without_a_core_there_is_no_other_memory_either():
+    def memories(config):
+        return config.inputs.prev_actions, config.inputs.symbol_counts, config.actor_critic.pointer
+
+    none = Config.from_dict({"core.kind": "none"})
+    assert memories(none) == (0, 0, False)
+    assert memories(none.updated({"actor_critic.pointer": True})) == (0, 0, True)
+    assert memories(none.updated({"core.kind": "gru"})) == (1, 320, True)
 
 
 def test_a_config_is_frozen():
@@ -225,7 +277,7 @@ def test_meta_rl_shows_the_last_action_and_reward_unless_told_not_to():
         return config.inputs.prev_actions, config.inputs.prev_rewards
 
     meta = {"env.episodes_per_task": 4}
-    assert shown(Config()) == (0, 0)
+    assert shown(Config()) == (1, 0)
     assert shown(Config.from_dict(meta)) == shown(CLEAN.updated(meta)) == (1, 1)
     assert shown(Config.from_dict(meta | {"preset": "general"})) == (1, 1)
     blind = Config.from_dict({"inputs.prev_rewards": 0}).updated(meta)

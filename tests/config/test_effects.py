@@ -15,7 +15,7 @@ from tests.helpers import Ragged, Sampled, compilations, tiny, trainer_for
 
 NETWORK_KEYS = {
     "inputs": {"prev_actions": 1, "prev_rewards": 1, "frame_stack": 2, "normalize_obs": True}
-    | {"clock": True, "counts": 2},
+    | {"clock": True, "counts": 2, "symbols": True},
     "encoder": {"hidden_dims": [3], "activation": "tanh", "use_bias": False, "norm": "layer"}
     | {"conv_filters": [[2, 2, 1]], "conv_padding": "valid", "pool": "max"},
     "core": {"kind": "lstm", "embed_dim": 4, "num_layers": 2, "num_heads": 1, "memory_length": 2}
@@ -43,6 +43,7 @@ ELSEWHERE |= {"core.kwargs", "encoder.kind", "encoder.kwargs", "algorithm", "alg
 ELSEWHERE |= {"keep_every", "keep_checkpoints", "init_from", "init_checkpoint", "freeze"}
 ELSEWHERE |= {"inputs.normalize_prev_rewards", "actor_critic.skip_around_encoder"}
 ELSEWHERE |= {"core.kernel_size", "core.forget_bias"}
+ELSEWHERE |= {"inputs.symbol_counts", "actor_critic.pointer_radius"}
 SECTIONS_ELSEWHERE = ("env.", "eval.", "vmpo.", "pqn.", "imitation.", "optimizer.", "aux.")
 
 

@@ -27,21 +27,10 @@ def test_examples(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/**/*.toml")), ids=lambda p: p.name)
-def test_shipped_configs_and_studies_are_valid(path, tmp_path):
-    if path.parent.name == "configs":
-        assert gtrxl.Config.from_file(path).env.id
-    elif path.parent.name == "skills":
+def test_shipped_studies_are_valid(path, tmp_path):
+    if path.parent.name == "skills":
         assert gtrxl.skills(
             path, tmp_path, sizes=["small"], executor=Pretend(), progress=False
         ).rows
     else:
         assert all(trial.config.env.id for trial in gtrxl.Study.from_file(path).trials)
-
-
-@pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/configs/*")), ids=lambda p: p.name)
-def test_a_study_measures_each_shipped_config(path):
-    files = [f for f in ROOT.glob("experiments/studies/*.toml") if path.name in f.read_text()]
-    studies = map(gtrxl.Study.from_file, files)
-    assert gtrxl.Config.from_file(path).effective() in [
-        t.config for study in studies for t in study.trials
-    ]

@@ -8,6 +8,7 @@ from gtrxl.storage.files import write_file
 from gtrxl.study import Study, jobs, store
 
 TINY = {
+    "preset": "paper",
     "total_timesteps": 256,
     "env.id": "gtrxl/MemoryChain-v0",
     "env.kwargs.length": 2,

@@ -13,7 +13,7 @@ from gtrxl.study.card import STUDY
 from gtrxl.study.curves import Measure
 from tests.study.conftest import Inline, Pretend
 
-TINY = {"core": {"kind": "none", "embed_dim": 8}, "optimizer.kind": "adam", "aux.reward": False}
+TINY = {"core": {"kind": "none", "embed_dim": 8}, "optimizer.kind": "adam", "aux": {}}
 TINY |= {"total_timesteps": 4096, "ppo": {"update_epochs": 1, "num_minibatches": 1}}
 
 
@@ -31,7 +31,8 @@ def test_it_trains_writes_the_card_and_goes_on(tmp_path, capsys):
     assert (tmp_path / "skills.png").read_bytes().startswith(b"\x89PNG")
     assert f"{table['score'][0]:z.2f}, {table['score'][1]:z.2f}" in repr(card)
 
-    flags = "--core.kind none --core.embed-dim 8 --optimizer.kind adam --aux.reward false --seed 1"
+    flags = "--core.kind none --core.embed-dim 8 --optimizer.kind adam --seed 1"
+    flags += " --aux.reward false --aux.rnd false"
     flags += " --total-timesteps 4096 --ppo.update-epochs 1 --ppo.num-minibatches 1"
     flags += f" --skills cue --sizes small --quiet --out {tmp_path}"
     assert main(["skills", *flags.split()]) == 0
@@ -43,7 +44,7 @@ def test_a_study_is_laid_over_the_shipped_one(tmp_path):
     (tmp_path / "base.toml").write_text("core.num_layers = 1")
     (tmp_path / "study.toml").write_text(
         'include = "base.toml"\nseeds = [3]\ngrid."core.attention" = ["softmax", "sink"]\n'
-        '[variants.a]\n[variants.b]\ncore.kind = "delta+gtrxl"\nmatch_params = "a"'
+        '[variants.a]\n[variants.b]\ncore.kind = "gtrxl+delta+gru"\nmatch_params = "a"'
     )
     pool, options = Pretend(), {"settings": {"ppo.gamma": 0.5}, "progress": False}
     card = gtrxl.skills(
@@ -53,17 +54,20 @@ def test_a_study_is_laid_over_the_shipped_one(tmp_path):
     assert card.rows[-1]["variant"] == "b, core.attention=sink"
     config = pool.trials[-1].config
     assert (config.seed, config.core.num_layers, config.ppo.gamma) == (3, 1, 0.5)
-    assert (config.core.memory_length, config.env.kwargs) == (64, {"n": 32})
-    assert config.core.embed_dim < 48
+    assert (config.core.memory_length, config.env.kwargs) == (320, {"n": 32})
+    assert config.core.embed_dim < 64
     assert len(Study.from_file(STUDY).trials) == 18
 
 
 @pytest.mark.parametrize(
     ("study", "labels"),
     [
-        ({}, ["gtrxl"]),
+        ({}, ["gtrxl+delta"]),
         ({"preset": "cue"}, ["gtrxl, preset=cue"]),
-        ({"core": {"num_heads": 6, "remat": True}}, ["gtrxl, core.num_heads=6, core.remat=True"]),
+        (
+            {"core": {"num_heads": 4, "remat": True}},
+            ["gtrxl+delta, core.num_heads=4, core.remat=True"],
+        ),
         ({"core": {"kind": "gru", "attention": "sink"}}, ["gru"]),
         ({"grid": {"core.kind": ["gru", "delta"]}}, ["gru", "delta"]),
     ],

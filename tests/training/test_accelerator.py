@@ -42,6 +42,7 @@ def waits(jaxpr, depth=0):
 @pytest.mark.parametrize(("preset", "seeds", "count"), [("general", 0, 1), ("large", 2, 0)])
 def test_an_update_lowers_for_cuda_and_no_step_waits_for_the_host(preset, seeds, count, card):
     config = {"preset": preset, "rollout": {"num_envs": 16, "num_steps": 8}, "core.num_layers": 1}
+    config["env.bootstrap_truncated"] = False  # which waits once, to count the truncations
     trainer = gtrxl.Trainer(config | {"num_devices": 1}, env=Ragged())
     assert trainer._learning.learner.keywords["chunk_size"] == 2  # a whole minibatch
     leaves, tree = jax.tree.flatten(jax.eval_shape(trainer.init, jax.random.key(0)))
