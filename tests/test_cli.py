@@ -59,7 +59,7 @@ def test_flags_override_the_file(cli, tmp_path):
             "total_timesteps": 10**6,
             "env": {"id": "Env-v0", "kwargs": {"a": 1, "b": True}},
             "inputs.normalize_obs": True,
-            "core.memory_length": 64,
+            "core": {"memory_length": 64, "gate": "gru"},
             "encoder": {"hidden_dims": [8, 4], "conv_filters": [[8, 3, 2], [4, 3, 1]]},
             "actor_critic": {"hidden_dims": [], "log_std_bounds": [-5, 1]},
             "ppo": {"anneal_lr": False, "norm_adv": False, "max_grad_norm": None},

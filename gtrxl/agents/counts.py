@@ -41,7 +41,7 @@ def _centred(spec: Spec, window: Window) -> Array:
     """[B, steps, symbols]: one-hot, less the mean. Whole numbers, so that every sum is exact."""
     parts = []
     for _, leaf, x in spaces.leaves(spec.observation_space, window.values):
-        sizes = spaces.options(leaf)[1].ravel()  # type: ignore[arg-type]
+        sizes = spaces.options(leaf)[1].ravel()
         hot = as_numbers(leaf, x)
         parts.append(hot * np.array(sizes.repeat(sizes), np.float32, ndmin=hot.ndim) - 1)
     x = blank_out(window.real, jnp.concatenate(parts, axis=-1))

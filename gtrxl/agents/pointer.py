@@ -46,7 +46,7 @@ class Neighbours(nn.Module):
         offsets = cells[:, :, None] - cells[:, None]
         window = (2 * self.radius + 1,) * len(self.grid)
         taps = np.ravel_multi_index(tuple(offsets + self.radius), window, mode="clip")
-        near = (abs(offsets) <= self.radius).all(0)[None]
+        near = abs(offsets).max(0, keepdims=True) <= self.radius
         size = (SHARED + 1) * math.prod(window)  # as one vector, which Muon leaves to Adam
         kernel = self.param("kernel", nn.initializers.zeros, (size,), jnp.float32)
         matrix = jnp.where(near, kernel.reshape(SHARED + 1, -1)[:, taps], 0)

@@ -90,7 +90,7 @@ def _unit(x: Array) -> Array:
 
 def _spread(first: float, last: float) -> Callable[..., Array]:
     """Biases that differ from head to head."""
-    return lambda key, shape, dtype: jnp.linspace(first, last, *shape, dtype=dtype)
+    return lambda key, shape, dtype: jnp.linspace(first, last, shape[0], dtype=dtype)
 
 
 class Delta(Core):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from gtrxl.config.files import flatten, merge
+from gtrxl.config.implied import NO_MEMORY
 from gtrxl.config.presets import PRESETS, expand
 from gtrxl.config.schema import Config
 from gtrxl.errors import UsageError
@@ -38,13 +39,16 @@ class Defaults:
         """A preset above takes the place of one below, and overrides the keys below too."""
         preset = self.preset(upper)
         gone = {key for key in lower if any(f"{k}.".startswith(f"{key}.") for k in preset)}
+        gone |= {key for key in lower if key.rpartition(".")[0] in preset}  # of a loss that is off
         gone |= replaced_whole(self.version, lower, upper)
         return merge({key: value for key, value in lower.items() if key not in gone}, upper)
 
     def config(self, settings: Settings) -> Config:
         """The effective config of a trial with these settings."""
         own = {key: value for key, value in settings.items() if key != "preset"}
-        beneath = merge(flatten(filled(self.settings, LATER)), self.preset(settings))
+        preset = self.preset(settings)
+        own = {key: preset[key] for key in NO_MEMORY if preset.get(key)} | own  # no rule undoes it
+        beneath = merge(flatten(filled(self.settings, LATER)), preset)
         config = Config.from_dict(own, beneath=beneath)
         if self.version < VERSION:  # it had fewer settings, and no rule that fills in others
             whole = Config.from_dict(merge(beneath, own))

@@ -41,6 +41,8 @@ class Widths:
         core = config.core
         heads = [n for k, n in config.flat().items() if re.fullmatch(r"core\.(.*\.)?num_heads", k)]
         step = 1 if core.head_dim or "core.num_heads" in config.ignored() else math.lcm(*heads)
+        if not core.head_dim and "core.position" not in config.ignored():
+            step *= 2 if any(x.position in ("anchored", "rotary") for x in core.members()) else 1
 
         def count(width: int) -> int:
             return self.count(config.updated({WIDTH: width}))

@@ -30,7 +30,8 @@ FILES = {
     "core:\n  gate: GRU\n  kind: None\n  memory-length: 64\nppo.learning_rate: 3e-4\n"
     "ppo.anneal_lr: off\n",
     "b.TOML": 'total_timesteps = 1e6\nenv.id = "My-Env-v0"\nenv.kwargs.Max-Speed = 1e-3\n[Core]\n'
-    'kind = "None"\nmemory-length = "64"\n[ppo]\nlearning_rate = 3e-4\nanneal_lr = false\n',
+    'kind = "None"\ngate = "gru"\nmemory-length = "64"\n'
+    "[ppo]\nlearning_rate = 3e-4\nanneal_lr = false\n",
     "c.json": json.dumps(CLEAN.to_dict(), indent=1),
 }
 
@@ -98,7 +99,7 @@ def test_a_bad_file_is_refused(tmp_path, name, text, message):
         ({"algorithm": "sac"}, "expected ppo, vmpo, pqn, imitation, package.module:Name"),
         ({"core.gate": lambda: 0}, "has no name to import it by"),
         ({"core": "lstm"}, "core is a section"),
-        ({"core.kwargs.size": 1}, "core.kwargs is for a core of your own"),
+        ({"core": {"kind": "gru", "kwargs.size": 1}}, "core.kwargs is for a core of your own"),
     ],
 )
 def test_a_mistake_names_its_key(settings, message):
@@ -239,7 +240,7 @@ def test_evaluations_and_losses_kwargs_stay_with_their_parts_too():
     assert (same.eval, same.aux["reward"].kwargs) == (config.eval, {"hidden_dim": 1})
     other = config.updated({"env.id": "B-v0", "aux.reward.kind": "my:Loss"})
     assert other.eval.env.kwargs == other.aux["reward"].kwargs == {}
-    assert config.updated({"aux.reward": False}).aux == config.updated({"aux": {}}).aux == {}
+    assert "reward" not in config.updated({"aux.reward": False}).aux
 
 
 def test_every_name_that_would_be_imported_is_listed():

@@ -177,11 +177,16 @@ def test_latex_marks_the_best_in_each_environment(fake_sweep, minimize, bold):
 def test_run_folders_are_grouped_by_what_differs(fake_sweep, tmp_path):
     variants = {"gtrxl": {}, "lstm": {"core.kind": "lstm"}}
     study = {"seeds": [0, 1], "variants": variants, "grid": {"core.memory_length": [8, 16]}}
-    study["base"] = {"env.id": "A-v0", "total_timesteps": 1000, "rollout.num_envs": 5}
+    study["base"] = {
+        "preset": "paper",
+        "env.id": "A-v0",
+        "total_timesteps": 1000,
+        "rollout.num_envs": 5,
+    }
     out = fake_sweep(study, lambda t: t.config.core.memory_length + t.seed)
     runs = (out / "trials").rename(tmp_path / "runs")
     expected = {"kind=gtrxl, memory_length=8": 8.5, "kind=gtrxl, memory_length=16": 16.5}
-    assert by_method(report(runs).rows, "mean") == expected | {"kind=lstm": 32.5}
+    assert by_method(report(runs).rows, "mean") == expected | {"kind=lstm": 320.5}
 
     ours, theirs = sorted(runs.glob("gtrxl*")), sorted(runs.glob("lstm*"))
     assert report_command([*map(str, ours), str(ours[0])]) == 0

@@ -35,7 +35,7 @@ def test_variants_cross_with_the_grid_and_the_seeds():
     found = trials(
         seeds=[3, 4],
         grid={"core": {"memory-length": [8, "32"]}},
-        variants={"gated": None, "plain": {"core": {"gate": "residual"}}},
+        variants={"gated": {"core.gate": "gru"}, "plain": {"core": {"gate": "residual"}}},
     )
     assert [(t.variant, t.config.core.gate, t.settings, t.config.seed) for t in found] == [
         (variant, gate, {"core.memory_length": length}, seed)
@@ -77,18 +77,18 @@ def test_arguments_reach_only_the_part_that_they_were_meant_for():
 
 
 def test_a_variants_preset_replaces_that_of_base_and_overrides_its_keys():
-    base = BASE | {"preset": "cue", "core.memory_length": 5, "ppo.clip_coef": 0.3}
-    [trial] = trials(base=base, variants={"v": {"preset": "control", "rollout.num_envs": 2}})
-    expected = BASE | {"preset": "control", "ppo.clip_coef": 0.3, "rollout.num_envs": 2}
+    base = BASE | {"preset": "cue", "core.memory_length": 5, "ppo.vf_coef": 0.3}
+    [trial] = trials(base=base, variants={"v": {"preset": "paper", "rollout.num_envs": 2}})
+    expected = BASE | {"preset": "paper", "ppo.vf_coef": 0.3, "rollout.num_envs": 2}
     assert trial.config == Config.from_dict(expected)
-    assert trial.config.core.memory_length == 8
+    assert trial.config.core.memory_length == 32
 
 
-def test_a_presets_loss_is_off_if_that_is_said_above_it():
-    general, off = {"preset": "general"}, {"aux.reward": False}
-    [above] = trials(base=BASE | general, variants={"v": off})
-    [below] = trials(base=BASE | off, variants={"v": general})
-    assert (list(above.config.aux), list(below.config.aux)) == ([], ["reward"])
+def test_a_loss_is_as_the_section_above_says():
+    paper, on = {"preset": "paper"}, {"aux.reward.weight": 1}
+    [above] = trials(base=BASE | paper, variants={"v": on})
+    [below] = trials(base=BASE | on, variants={"v": paper})
+    assert (list(above.config.aux), list(below.config.aux)) == (["reward"], [])
 
 
 def test_samples_that_a_core_ignores_are_one_trial():

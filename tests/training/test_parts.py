@@ -288,7 +288,7 @@ def test_a_heads_own_distribution_acts():
 def moves(make, **settings):
     """How far a weight goes in two steps, at rates 0.1 and 0.01."""
     params = {"w": jnp.ones((2, 2)), "b": jnp.ones(2)}
-    named = gtrxl.Config.from_dict(settings).optimizer
+    named = gtrxl.Config.from_dict({"preset": "paper"} | settings).optimizer
     optimizer = Optimizer(make or find_part("optimizer.kind", named.kind), named.kwargs, params)
     grads, state, found = {"w": jnp.eye(2), "b": jnp.ones(2)}, optimizer.at(0.1).init(params), []
     for rate in (0.1, 0.01):
