@@ -12,7 +12,9 @@ BATCH, FEWEST_UPDATES, FEWEST_STEPS = 5120, 20, 16
 
 def implied(config: Any, has_steps: bool) -> dict[str, Any]:
     """By dotted key. Each gives way to a value that the user set."""
-    found: dict[str, Any] = dict(NO_MEMORY) if config.core.kind == "none" else {}
+    # An imitator that sees the recorded actions learns to copy the last, and then drifts.
+    is_plain = config.core.kind == "none" or config.algorithm == "imitation"
+    found: dict[str, Any] = dict(NO_MEMORY) if is_plain else {}
     if not has_steps:
         found[STEPS] = num_steps(config.rollout.num_envs, config.total_timesteps)
     if config.env.episodes_per_task > 1:  # to adapt, an agent must see its actions and rewards

@@ -167,7 +167,7 @@ def test_without_a_core_there_is_no_other_memory_either():
         return config.inputs.prev_actions, config.inputs.symbol_counts, config.actor_critic.pointer
 
     none = Config.from_dict({"core.kind": "none"})
-    assert memories(none) == (0, 0, False)
+    assert memories(none) == memories(Config.from_dict({"algorithm": "imitation"})) == (0, 0, False)
     assert memories(none.updated({"actor_critic.pointer": True})) == (0, 0, True)
     assert memories(none.updated({"core.kind": "gru"})) == (1, 320, True)
 
