@@ -72,6 +72,16 @@ CASES = {
         Sampled(MultiDiscrete([3] * 4), MultiDiscrete([2, 3])),
         "obs action logits",
     ),
+    "general, choices": (
+        {"preset": "general", "core.memory_length": 3, "inputs.symbol_counts": 4},
+        Sampled(Tuple([Discrete(3), MultiBinary(8)]), MultiDiscrete([2, 3])),
+        "obs_0 obs_1 action logits",
+    ),
+    "general, bytes": (
+        {"preset": "general", "core.memory_length": 3},
+        Sampled(Box(0, 30, (4, 4, 2), np.uint8), Discrete(3)),
+        "obs action logits",
+    ),
     "none": ({"core.kind": "none"}, Sampled(VECTOR, Discrete(3, start=-1)), "obs action logits"),
 }
 
