@@ -41,7 +41,7 @@ def measured(row: Record, folder: Path) -> Record:
         row = row | {"success": Measure(metric="info/success")(metrics)}
     if "eval/score" in metrics:
         row = row | {"score": float(metrics["eval/score"][-1])}
-    if "charts/epsilon" in metrics:
+    if {"charts/epsilon", "eval/episodic_return"} <= metrics.keys():
         row = row | {"greedy": float(metrics["eval/episodic_return"][-1])}
     if "charts/stage" in metrics:
         row = row | {"stage": float(metrics["charts/stage"][-1])}
