@@ -1,6 +1,6 @@
 """`jnp.einsum` of two arrays, as the batched matrix product that a CPU runs fastest.
 
-Without it, gradients take +13% with one layer and a memory of 320, and +23% to +40% at the long shape.
+Without it, gradients take +13% at one layer and memory 320, and +23% to +40% at the long shape.
 """
 
 import math
