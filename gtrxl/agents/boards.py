@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium.spaces import Box
 from jax import Array
 
+from gtrxl.agents.images import as_image, sides
 from gtrxl.envs import spaces
 from gtrxl.envs.encoding import as_numbers
 from gtrxl.masks import blank_out
@@ -21,30 +22,33 @@ BYTE_SYMBOLS = 15  # a larger byte is read as a number
 
 
 def count_symbols(leaf: spaces.Leaf) -> int:
-    """How many choices a leaf holds, if all have one alphabet. Else 1."""
-    if isinstance(leaf, Box):
-        return 1
+    """How many choices a leaf that is no Box holds, if all have one alphabet. Else 1."""
     first, sizes = spaces.options(leaf)
     return sizes.size if (sizes == sizes.flat[0]).all() and (first == first.flat[0]).all() else 1
 
 
 def count_cells(leaf: spaces.Leaf) -> int:
     """Of a board: many choices of one alphabet, or a small grid of bytes. Else 0."""
-    cells = count_symbols(leaf)
-    if leaf.dtype == np.uint8 and len(leaf.shape) in (2, 3) and math.prod(leaf.shape) <= MOST_BYTES:
-        cells = math.prod(leaf.shape[:2])
+    if not isinstance(leaf, Box):
+        cells = count_symbols(leaf)
+    elif leaf.dtype == np.uint8 and len(leaf.shape) in (2, 3) and leaf.low.size <= MOST_BYTES:
+        cells = math.prod(sides(leaf.shape))
+    else:
+        return 0
     return cells if cells >= FEWEST_CELLS else 0
 
 
 def as_cells(leaf: spaces.Leaf, x: Array) -> Array:
     """Frames of a board [B, T, F, ...] as [B, T, F, cells, numbers]."""
+    frames = x.shape[:3]
     if isinstance(leaf, Box):
+        x = as_image(leaf, x.reshape(len(x), -1, 1, *leaf.shape))
         hot = x[..., None] == np.array(np.arange(BYTE_SYMBOLS), np.uint8, ndmin=x.ndim + 1)
         rest = jnp.where(x < BYTE_SYMBOLS, 0, x / np.float32(255))
         x = jnp.concatenate([hot.astype(jnp.float32), rest[..., None]], axis=-1)
     else:
         x = as_numbers(leaf, x)
-    return x.reshape(*x.shape[:3], count_cells(leaf), -1)
+    return x.reshape(*frames, count_cells(leaf), -1)
 
 
 def changed(entries: Array, real: Array) -> Array:

@@ -26,7 +26,7 @@ from gtrxl.nn import Categorical, Core
 from gtrxl.nn.kernels.layers import Dense
 from gtrxl.nn.matrix import Chunk, Matrix, Write, in_chunks
 
-CHUNK = 32
+CHUNK = 64
 SHARED = 3  # entries of a key that an option's neighbours read
 
 Input = tuple[Categorical, Array, Window]  # the policy's choices, the features, the last action

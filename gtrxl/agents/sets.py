@@ -7,7 +7,8 @@ from gymnasium.spaces import Box
 from jax import Array
 
 from gtrxl.agents.boards import changed, count_symbols, sums_of_changes
-from gtrxl.agents.inputs import Encoder, default_encoder, image_shape
+from gtrxl.agents.images import image_shape
+from gtrxl.agents.inputs import Encoder, default_encoder
 from gtrxl.data import Window
 from gtrxl.envs import spaces
 from gtrxl.envs.encoding import as_numbers

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from gtrxl.agents.agent import Agent
-from gtrxl.agents.inputs import as_image, image_shape
+from gtrxl.agents.images import as_image, image_shape
 from gtrxl.agents.opening import open_factory
 from gtrxl.agents.player import Player
 from gtrxl.agents.timeline import timeline

@@ -27,6 +27,7 @@ class PPO(Algorithm):
     kl_coef_target: float
     target_kl: float | None
     adaptive_gae: bool = False
+    kl_limit: float | None = None
 
     def initial_state(self) -> dict[str, Any]:
         return {"kl_coef": 1.0 * self.kl_coef}
@@ -53,6 +54,7 @@ class PPO(Algorithm):
             vf_coef=self.vf_coef,
             ent_coef=self.ent_coef,
             kl_coef=self.state["kl_coef"],
+            kl_limit=self.kl_limit,
             barrier_coef=self.barrier_coef,
             clip_vloss=self.clip_vloss,
         )

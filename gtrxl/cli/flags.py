@@ -91,6 +91,6 @@ def _setting(key: str, words: list[str]) -> tuple[str, Any, int]:
         if field or KWARGS.search(key):
             raise UsageError(f"{key} needs a value")
         return key, True, 0  # unknown, which the config will explain
-    if numbers > 1:  # a schedule's start and end
+    if numbers > 1:  # a schedule
         return key, values[:numbers], numbers
     return key, words[0] if field and field.annotation in (str, str | None) else values[0], 1

@@ -13,8 +13,9 @@ def skills_command(argv: list[str]) -> int:
     parser = command_parser(
         "skills",
         f"Score architectures on six skills of memory, each at three sizes.\n{AGAIN}",
-        epilog="The settings are those of `gtrxl train`, with no memory but the core's. Beside a\n"
-        f"study, they hold for each variant that does not set them itself.\n\n{flags.describe()}",
+        epilog="The settings are those of `gtrxl train`, without the pointer and the counts.\n"
+        "Beside a study, they hold for each variant that does not set them itself.\n\n"
+        + flags.describe(),
     )
     add = parser.add_argument
     add("study", nargs="?", metavar="STUDY", help="a file with the variants to compare")

@@ -12,6 +12,7 @@ from gtrxl.config.section import (
     Section,
     Share,
     Size,
+    Until,
     Weight,
     part,
 )
@@ -32,7 +33,7 @@ class Schedule(NamedTuple):
 
     @classmethod
     def of(cls, setting: Any) -> "Schedule":
-        """From one number, or from a start and an end."""
+        """From one number, or from its fields as a list."""
         return cls(*setting) if isinstance(setting, tuple | list) else cls(setting, setting)
 
 
@@ -67,6 +68,8 @@ class PPOConfig(Section):
     """Clip gradients to this global norm."""
     normalize_reward: bool = True
     """Divide rewards by the running deviation of the discounted return."""
+    kl_limit: Positive | None = 1.0
+    """Steeply penalise each step whose KL from the acting policy exceeds this."""
     target_kl: Positive | None = None
     """Stop the epochs once one's mean approximate KL exceeds this."""
     kl_coef: Weight = 0.0
@@ -106,7 +109,7 @@ class PQNConfig(Section):
     """The lambda of Q(lambda): 0 is one-step Q-learning."""
     epsilon: Share | tuple[Share, Share] = (1.0, 0.05)
     """The chance of a random action in training, or [start, end]."""
-    epsilon_until: Annotated[float, Field(gt=0, le=1)] = 0.3
+    epsilon_until: Until = 0.3
     """The share of the run after which epsilon is at its end."""
 
     def schedules(self) -> dict[str, Schedule]:

@@ -23,7 +23,8 @@ PAPER = flatten(
         },
         "actor_critic": {"max_combinations": 0, "pointer": False},
         "ppo": {"learning_rate": 1e-3, "update_epochs": 4, "num_minibatches": 4, "clip_coef": 0.2}
-        | {"gae_lambda": 0.8, "adaptive_gae": False, "ent_coef": 0.01, "barrier_coef": 0.0},
+        | {"gae_lambda": 0.8, "adaptive_gae": False, "ent_coef": 0.01, "barrier_coef": 0.0}
+        | {"kl_limit": None},
         "optimizer": {"kind": "adam"},
         "aux": {"reward": False, "rnd": False},
     }

@@ -35,7 +35,7 @@ from gtrxl.config.section import Count, Kwargs, Section, Size, SizeOrAuto, nest,
 from gtrxl.errors import UsageError
 
 # The auxiliary losses that are on unless they are turned off.
-LOSSES = {"reward": AuxConfig(weight=2.0), "rnd": AuxConfig(bonus=(0.01, 0.0))}
+LOSSES = {"reward": AuxConfig(weight=2.0), "rnd": AuxConfig(bonus=(0.015, 0.0, 0.5))}
 
 
 def as_checkpoint_name(value: Any) -> int | str:

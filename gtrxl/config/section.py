@@ -47,11 +47,15 @@ def _expected(what: str) -> WrapValidator:
 
 SizeOrAuto = Annotated[Size | Literal["auto"], _expected("a whole number above 0, or auto")]
 SwitchOrAuto = Annotated[bool | Literal["auto"], _expected("true, false or auto")]
+Until = Annotated[Positive, Field(le=1)]
+_OR_SCHEDULE = "or [start, end], or [start, end, until] with a share of the run"
 ScheduledWeight = Annotated[
-    Weight | tuple[Weight, Weight], _expected("a number of 0 or more, or two: [start, end]")
+    Weight | tuple[Weight, Weight] | tuple[Weight, Weight, Until],
+    _expected(f"a number of 0 or more, {_OR_SCHEDULE}"),
 ]
 ScheduledPositive = Annotated[
-    Positive | tuple[Positive, Positive], _expected("a number above 0, or two: [start, end]")
+    Positive | tuple[Positive, Positive] | tuple[Positive, Positive, Until],
+    _expected(f"a number above 0, {_OR_SCHEDULE}"),
 ]
 
 

@@ -13,6 +13,7 @@ _SECTIONS = ("env", "rollout", "inputs", "encoder", "core", "actor_critic", "ppo
 LATER = {
     "inputs": {"symbols": False, "symbol_counts": 0},
     "actor_critic": {"pointer": False, "pointer_radius": 0},
+    "ppo": {"kl_limit": None},
     "aux": {"reward": False, "rnd": False},
 }
 

@@ -20,21 +20,15 @@ def implied_defaults(out: Path) -> dict[str, Any] | None:
     for path in chain([out / "sweep.json", out / "search/draws.json"], out.glob("**/trial.json")):
         with suppress(OSError, ValueError, LookupError, TypeError):
             if json.loads(path.read_bytes())["format"] == 1:
-                return _first_defaults() | {"version": 1, "prune": True}
+                return first_defaults() | {"version": 1, "prune": True}
     return None
-
-
-def _first_defaults() -> dict[str, Any]:
-    defaults = first_defaults()
-    del defaults["settings"]["tensorboard"]
-    return defaults
 
 
 def pinned_settings(version: int, config: dict[str, Any]) -> dict[str, Any]:
     """What must be given outright for `config` to mean what it did in a study of this version."""
     if version > 1:
         return {}
-    return upgraded_config(_known(config, _first_defaults()["settings"]) | {"tensorboard": False})
+    return upgraded_config(_known(config, first_defaults()["settings"]) | {"tensorboard": False})
 
 
 def _known(table: Any, model: Any) -> Any:

@@ -24,7 +24,7 @@ from gtrxl.nn.matrix import Chunk, Matrix, Write, in_chunks
 from gtrxl.nn.padding import padding_last
 from gtrxl.nn.recurrent import last_real
 
-CHUNK = 16
+CHUNK = 32
 HEAD_DIM = 16  # at most, by default: a matrix's cost grows with its square
 
 State = tuple[Matrix, Array]  # of a layer: its matrix, and its last input [B, D]

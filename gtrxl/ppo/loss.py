@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from gtrxl.masks import blank_out
 
 MAX_LOG_RATIO = 20.0  # far beyond any clip range; keeps exp finite when a deviation collapses
+KL_SLOPE = 10.0  # of the penalty beyond kl_limit; far steeper than a standardised advantage
 
 
 class Distribution(Protocol):
@@ -52,6 +53,7 @@ def step_losses(
     vf_coef: ArrayLike = 0.5,
     ent_coef: ArrayLike = 0.01,
     kl_coef: Any = None,
+    kl_limit: ArrayLike | None = None,
     barrier_coef: ArrayLike | None = None,
     clip_vloss: bool = False,
 ) -> tuple[Array, Losses]:
@@ -77,6 +79,8 @@ def step_losses(
     loss = terms.policy_loss + vf_coef * terms.value_loss - ent_coef * terms.entropy
     if kl_coef is not None:
         loss += jnp.where(kl_coef > 0, kl_coef * terms.kl, 0)
+    if kl_limit is not None:
+        loss += KL_SLOPE * jax.nn.relu(terms.kl - kl_limit)
     if barrier_coef is not None:
         loss += barrier_coef * policy.barrier()
     return loss, terms
@@ -96,7 +100,8 @@ def ppo_loss(
     Args:
         denominator: by default the number of real steps. Over minibatches pass a constant, their
             mean number of real steps, so that every step has the same weight.
-        coefficients: `clip_coef`, `vf_coef`, `ent_coef`, `kl_coef`, `barrier_coef`, `clip_vloss`.
+        coefficients: `clip_coef`, `vf_coef`, `ent_coef`, `kl_coef`, `kl_limit`, `barrier_coef`
+            and `clip_vloss`.
     """
     chex.assert_equal_shape([value, valid, targets.value, targets.advantage, targets.returns])
     divisor = jnp.maximum(valid.sum(), 1) if denominator is None else denominator

@@ -39,7 +39,8 @@ class Settings(NamedTuple):
         own = {name: x for name, x in vars(algorithm).items() if isinstance(x, float | Schedule)}
         rate = ppo.schedules()["learning_rate"]
         weights = {name: Schedule.of(x.weight) for name, x in aux.items()}
-        bonuses = {name: Schedule.of(x.bonus) for name, x in aux.items() if np.any(x.bonus)}
+        bonuses = {name: Schedule.of(x.bonus) for name, x in aux.items()}
+        bonuses = {name: x for name, x in bonuses.items() if x.start or x.end}
         settings = cls(own, weights, bonuses, rate, ppo.gamma, ppo.max_grad_norm, num_updates)
         return jax.tree.map(np.float32, settings)
 

@@ -42,6 +42,8 @@ def test_only_a_small_discrete_observation_is_counted(space):
         (MultiDiscrete([3] * 9), 9),
         (MultiBinary([2, 4]), 8),
         (Box(0, 255, (7, 7, 3), np.uint8), 49),
+        (Box(0, 255, (3, 7, 7), np.uint8), 49),
+        (MultiDiscrete([[3] * 4, [4] * 4], np.uint8), 0),
         (MultiDiscrete([3] * 7), 0),
         (MultiDiscrete([3] * 8 + [4]), 0),
         (Box(0, 255, (10, 10, 3), np.uint8), 0),
@@ -57,6 +59,14 @@ def test_no_two_bytes_are_read_alike():
     space = Box(0, 255, (16, 16), np.uint8)
     cells = boards.as_cells(space, np.arange(256, dtype=np.uint8).reshape(1, 1, 1, 16, 16))
     assert len(np.unique(cells[0, 0, 0], axis=0)) == 256
+
+
+def test_a_grid_is_read_alike_with_channels_first_or_last():
+    last = np.random.default_rng(0).integers(20, size=(2, 3, 2, 5, 5, 3), dtype=np.uint8)
+    grids = last, np.moveaxis(last, -1, 3)
+    cells = [boards.as_cells(Box(0, 255, x.shape[3:], np.uint8), x) for x in grids]
+    assert cells[0].shape == (2, 3, 2, 25, 48)
+    assert np.array_equal(*cells)
 
 
 def test_a_board_keeps_its_order_and_shows_what_changed():

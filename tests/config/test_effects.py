@@ -36,7 +36,8 @@ NUMBER_KEYS = {
     "total_timesteps": 96,
     "ppo": {"learning_rate": 0.01, "anneal_lr": False, "gamma": 0.5, "gae_lambda": 0.5}
     | {"clip_coef": 1e-3, "ent_coef": 1, "vf_coef": 5, "max_grad_norm": 1e-4}
-    | {"target_kl": 1e-12, "kl_coef": 9, "kl_coef_target": 1e-9, "barrier_coef": 9},
+    | {"target_kl": 1e-12, "kl_coef": 9, "kl_coef_target": 1e-9, "barrier_coef": 9}
+    | {"kl_limit": 1e-9},
 }
 ELSEWHERE = {"checkpoint_every", "num_devices", "check_memory", "loggers", "network"}
 ELSEWHERE |= {"core.kwargs", "encoder.kind", "encoder.kwargs", "algorithm", "algorithm_kwargs"}
@@ -90,7 +91,7 @@ def test_each_shape_and_switch_changes_what_is_compiled():
 
 
 def test_each_number_changes_the_weights_without_compiling():
-    ppo = {"kl_coef": 0.2, "clip_coef": 0.01, "target_kl": 9, "barrier_coef": 0.01}
+    ppo = {"kl_coef": 0.2, "clip_coef": 0.01, "target_kl": 9, "kl_limit": 9, "barrier_coef": 0.01}
     base = flatten({"core.kind": "none", "ppo": ppo})
     trainer, _ = trainer_for(base, Ragged())
 

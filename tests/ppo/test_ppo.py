@@ -85,13 +85,27 @@ def test_the_barrier_pulls_on_a_policy_that_is_sure_but_not_on_forbidden_actions
     assert Gaussian(jnp.zeros(2), jnp.array([-1.0, -2.0])).barrier() == 3
 
 
+def test_the_kl_limit_pulls_back_only_the_steps_beyond_it():
+    mask, zeros = jnp.ones((1, 2, 1, 2), bool), jnp.zeros((1, 2))
+    sure = Categorical(jnp.array([[[[30.0, 0]], [[30.0, 0]]]]), mask)
+    targets = Targets(jnp.zeros((1, 2, 1), int), sure, zeros, zeros, zeros)
+
+    def loss(logits, **limit):
+        return ppo_loss(Categorical(logits, mask), zeros, targets, zeros == 0, **limit)[0]
+
+    moved = jnp.log(jnp.array([[[[0.95, 0.05]], [[0.5, 0.5]]]]))
+    assert_close(loss(moved, kl_limit=0.1) - loss(moved), 10 * (np.log(2) - 0.1) / 2)
+    pull = jax.grad(loss)(moved, kl_limit=0.1) - jax.grad(loss)(moved)
+    assert_close(pull.ravel(), np.array([0, 0, -2.5, 2.5]))
+
+
 @jax.jit
 def graded(logits, value, old_logits, mask, advantage, valid):
     def loss(logits, value):
         action, old = jnp.zeros((*valid.shape, 1), int), Categorical(old_logits, mask)
         targets = Targets(action, old, advantage, standardize(advantage, valid), 2 * advantage)
         policy = Categorical(logits, mask)
-        return ppo_loss(policy, value, targets, valid, kl_coef=1.0, barrier_coef=1.0)
+        return ppo_loss(policy, value, targets, valid, kl_coef=1.0, kl_limit=0.1, barrier_coef=1)
 
     return jax.value_and_grad(loss, (0, 1), has_aux=True)(logits, value)
 

@@ -14,7 +14,8 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Te
 
 import gtrxl
 from gtrxl import UsageError
-from gtrxl.agents.inputs import Normalizer, as_image, as_numbers, image_shape
+from gtrxl.agents.images import as_image, image_shape
+from gtrxl.agents.inputs import Normalizer, as_numbers
 from gtrxl.data import Window
 from gtrxl.envs import Spec, TimeStep
 from gtrxl.runs.start import validate

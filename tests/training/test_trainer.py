@@ -23,7 +23,7 @@ NONE = {"core.kind": "none"}
 
 
 def test_init_and_step_under_jit_scan_and_vmap_give_the_runs_of_train():
-    settings = NONE | {"ppo.ent_coef": [0.04, 0], "ppo.clip_coef": [0.2, 0.1]}
+    settings = NONE | {"ppo.ent_coef": [0.04, 0], "ppo.clip_coef": [0.2, 0.1, 0.5]}
     trainer = gtrxl.Trainer(tiny(settings), env=Ragged())
 
     def run(key):
@@ -37,7 +37,7 @@ def test_init_and_step_under_jit_scan_and_vmap_give_the_runs_of_train():
     assert_close(second.variables, expected.agent.variables)
     assert metrics["losses/value_loss"][0, 0] != metrics["losses/value_loss"][1, 0]
     assert_close(metrics["charts/ent_coef"][0], np.array([0.04, 0.03, 0.02, 0.01]), 1e-7)
-    assert_close(metrics["charts/clip_coef"][0], np.array([0.2, 0.175, 0.15, 0.125]), 1e-7)
+    assert_close(metrics["charts/clip_coef"][0], np.array([0.2, 0.15, 0.1, 0.1]), 1e-7)
     with pytest.raises(UsageError, match="the state of one run"):
         trainer.agent(states)
 
