@@ -43,6 +43,7 @@ def test_an_older_config_file_means_what_it_did():
     assert config.aux["next_obs"].kwargs == {"symlog": False, "hidden_dim": 2}
 
 
+@pytest.mark.filterwarnings("error:the task or its evaluation has changed")
 @pytest.mark.parametrize("version", ["v1", "v2", "v3"])
 def test_a_run_of_each_format_opens_whole_and_resumes(tmp_path, version):
     path = shutil.copytree(FORMATS / version, tmp_path / "run")

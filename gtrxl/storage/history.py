@@ -52,8 +52,7 @@ def score(row: Row, task: Entry) -> float:
 
 def same_task(one: Entry, other: Entry, evaluation: bool = False) -> bool:
     """Whether two stretches had one task, and if asked one evaluation, by what both recorded."""
-    for section in ("env", "eval") if evaluation else ("env",):
-        ours, theirs = one.get(section, {}), other.get(section, {})
+    for ours, theirs in zip(_sections(one, evaluation), _sections(other, evaluation), strict=True):
         if any(ours[key] != theirs[key] for key in (ours.keys() & theirs) - _NO_PART_OF_A_TASK):
             return False
     if "own_code" in one and "own_code" in other and one.get("python") == other.get("python"):
@@ -66,6 +65,12 @@ def same_task(one: Entry, other: Entry, evaluation: bool = False) -> bool:
         mark, keys = "own_parts", ["env"]
     ours, theirs = ([entry.get(mark, {}).get(key, "") for key in keys] for entry in (one, other))
     return ours == theirs or None in ours + theirs  # version 1 recorded no names
+
+
+def _sections(entry: Entry, evaluation: bool) -> list[dict[str, Any]]:
+    """Each apart, since any of them may have gained settings since it was recorded."""
+    own = dict(entry.get("eval", {})) if evaluation else {}
+    return [entry.get("env", {}), own.pop("env", {}), own]
 
 
 def on_last_task(
