@@ -52,8 +52,8 @@ def score(row: Row, task: Entry) -> float:
 
 def same_task(one: Entry, other: Entry, evaluation: bool = False) -> bool:
     """Whether two stretches had one task, and if asked one evaluation, by what both recorded."""
-    for ours, theirs in zip(_sections(one, evaluation), _sections(other, evaluation), strict=True):
-        if any(ours[key] != theirs[key] for key in (ours.keys() & theirs) - _NO_PART_OF_A_TASK):
+    for a, b in zip(_sections(one, evaluation), _sections(other, evaluation), strict=True):
+        if any(a[key] != b[key] for key in (a.keys() & b) - _NO_PART_OF_A_TASK):
             return False
     if "own_code" in one and "own_code" in other and one.get("python") == other.get("python"):
         starts = ("env", "episodes", *["eval.env"] * evaluation)
