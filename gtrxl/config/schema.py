@@ -30,7 +30,7 @@ from gtrxl.config.network import (
     EncoderConfig,
     InputsConfig,
 )
-from gtrxl.config.presets import PAPER, expand
+from gtrxl.config.presets import PAPER, PRESETS, expand
 from gtrxl.config.section import Count, Kwargs, Section, Size, SizeOrAuto, nest, part, setting_of
 from gtrxl.errors import UsageError
 
@@ -78,7 +78,7 @@ class Config(Section):
     init_checkpoint: Annotated[Count | str, BeforeValidator(as_checkpoint_name)] = "last"
     """Which of its checkpoints: last, best, or an update's number."""
     freeze: tuple[str, ...] = ()
-    """Parts of the network that stay as they start, such as encoder or core/layers_0."""
+    """Parts of the network that stay as they start, such as encoder or core/cores_0."""
     num_devices: SizeOrAuto = "auto"
     """Devices to train on, data-parallel, counted over all hosts; or auto, for the fastest."""
     check_memory: bool = True
@@ -181,7 +181,8 @@ class Config(Section):
         following = self._implied - self.given
         base = {key: x for key, x in self.flat().items() if key not in following}
         if flatten(settings).get("preset") is not None:
-            base = merge({key: x for key, x in base.items() if key not in PAPER}, _default_losses())
+            recipe = PAPER.keys() | (set().union(*PRESETS.values()) - self.given)
+            base = merge({key: base[key] for key in base if key not in recipe}, _default_losses())
         return self._laid_over(base, self.given, settings)
 
     @property

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from gtrxl.agents.agent import Agent
 from gtrxl.agents.build import NetworkLike
 from gtrxl.agents.weights import VARIABLES
+from gtrxl.config.implied import STEPS
 from gtrxl.config.names import label_of
 from gtrxl.config.schema import Config
 from gtrxl.envs import Spec
@@ -142,7 +143,9 @@ def resuming(
     with _claim(path) as claimed, ExitStack() as stack:
         record = record_of(run)
         env_kwargs = record.config.env.kwargs
-        record.config = record.config.updated({k: x for k, x in changes.items() if x is not None})
+        kept = {STEPS: record.config.rollout.num_steps}  # which must not follow a new budget
+        asked = {key: x for key, x in changes.items() if x is not None}
+        record.config = record.config.updated(kept | asked)
         if last := record.last:
             if all(name.startswith(VARIABLES) for name in last.arrays):
                 raise UsageError(

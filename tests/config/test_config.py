@@ -112,6 +112,9 @@ def test_a_preset_gives_way_to_other_settings_and_is_in_the_manual(name):
     config = Config.from_dict({"core": {"memory_length": 7}, "preset": name.upper()})
     assert config == Config.from_dict(PRESETS[name]).updated({"core.memory_length": 7})
     assert Config(seed=3).updated({"preset": name}) == Config.from_dict({"seed": 3, "preset": name})
+    for other in PRESETS:
+        before, after = (Config.from_dict({"preset": x, "ppo.gamma": 0.9}) for x in (other, name))
+        assert before.updated({"preset": name, "ppo.gamma": 0.9}) == after
     assert f"| `{name}` |" in (Path(__file__).parents[2] / "docs/config.md").read_text()
 
 

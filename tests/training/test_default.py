@@ -24,6 +24,12 @@ def test_it_learns_on_a_short_budget_and_replays_what_acted(run):
     assert run.metrics["losses/replay_error"].max() < 1e-4
 
 
+def test_a_larger_budget_keeps_the_size_of_a_short_runs_updates(run):
+    longer = gtrxl.resume(run, total_timesteps=25_600, progress=False)
+    assert run.config.updated({"total_timesteps": 25_600}).rollout.num_steps == 80
+    assert longer.metrics["global_step"].tolist() == list(range(640, 25_601, 640))
+
+
 @pytest.mark.parametrize("rate", [5e-4, 6e-3])
 def test_it_learns_at_other_rates(rate):
     assert gtrxl.train(SHORT | {"ppo.learning_rate": rate}, progress=False).final_return > 50
