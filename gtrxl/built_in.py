@@ -31,6 +31,7 @@ PARTS = {
         "rotary": "gtrxl.nn.positions:Rotary",
         "alibi": "gtrxl.nn.positions:ALiBi",
         "anchored": "gtrxl.nn.positions:Anchored",
+        "anchored_lag": "gtrxl.nn.positions:AnchoredLag",
         "none": "gtrxl.nn.positions:Position",
     },
     "encoder.kind": {

@@ -86,7 +86,7 @@ class CoreConfig(Section):
     """Where the gate's bias starts; by default 2 for gru and otherwise 1."""
     norm_position: options.NormPosition = "post"
     """Layer norm before each sub-layer, or after each gate."""
-    position: Annotated[str, part("core.position")] = "anchored"
+    position: Annotated[str, part("core.position")] = "anchored_lag"
     """Position encoding: Transformer-XL's, RoPE, ALiBi and others."""
     attention_scale: Positive = 0.3
     """Multiplies attention's scores. Above 1, one slot can stand out of a long memory."""

@@ -112,7 +112,7 @@ class Anchored(Position):
         self, lags: np.ndarray, num_heads: int, head_dim: int, embed_dim: int
     ) -> tuple[Array, Array, Array]:
         if head_dim % 2:
-            raise ValueError(f"position 'anchored' needs an even head_dim, and got {head_dim}")
+            raise ValueError(f"anchored positions need an even head_dim, and got {head_dim}")
         r, zeros = self.psi(lags, head_dim).T, jnp.zeros((num_heads, head_dim))
         return jnp.stack([r] * num_heads), zeros, zeros
 
@@ -133,3 +133,21 @@ class Anchored(Position):
         rates = np.array(np.geomspace(2, 1 / 64, width // 2), ndmin=places.ndim + 1)
         angles = places[..., None] * rates
         return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)
+
+
+class AnchoredLag(Anchored):
+    """`Anchored`, with a learned bias for each lag, as in T5 (Raffel et al. 2020) without buckets.
+
+    A long lag is then one weight, to which every step's gradient adds. Lags from `LAGS - 1` on
+    share a weight, so the same weights fit any length of memory.
+    """
+
+    LAGS = 256
+    LAG_GAIN = 6.0
+
+    @nn.compact
+    def bias(self, lags: np.ndarray, num_heads: int) -> Any:
+        shape = (num_heads * self.LAGS,)  # as one vector, which Muon leaves to Adam
+        table = self.param("by_lag", nn.initializers.zeros, shape, jnp.float32)
+        learned = table.reshape(num_heads, -1)[:, np.minimum(lags, self.LAGS - 1)]
+        return super().bias(lags, num_heads) + self.LAG_GAIN * learned

@@ -98,8 +98,8 @@ class GTrXL(WindowCore):
         gate_bias: where the gate's bias starts; by default 2 for "gru" and otherwise 1. Your own
             gate gets it as `gate(bias=gate_bias)`.
         norm_position: "pre" or "post".
-        position: "relative", "rotary", "alibi", "anchored", or "none" for attention by content
-            alone; or a class, partial or function that makes a `Position`.
+        position: "relative", "rotary", "alibi", "anchored", "anchored_lag", or "none" for
+            attention by content alone; or a class, partial or function that makes a `Position`.
         dtype: of the matrix products. Parameters, softmax, the stream and memory stay float32.
         remat: recompute each layer in the backward pass, to save memory.
         attention_scale: multiplies the scores. Above 1, one slot can stand out of a long memory.

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 WIDTH, MAX_WIDTH = "core.embed_dim", 2**14
 TOLERANCE = 0.05
 _SHAPING = {"inputs", "encoder", "core", "actor_critic", "network"}
+_EVEN_HEADS = ("anchored", "anchored_lag", "rotary")
 
 
 class Widths:
@@ -42,7 +43,7 @@ class Widths:
         heads = [n for k, n in config.flat().items() if re.fullmatch(r"core\.(.*\.)?num_heads", k)]
         step = 1 if core.head_dim or "core.num_heads" in config.ignored() else math.lcm(*heads)
         if not core.head_dim and "core.position" not in config.ignored():
-            step *= 2 if any(x.position in ("anchored", "rotary") for x in core.members()) else 1
+            step *= 2 if any(x.position in _EVEN_HEADS for x in core.members()) else 1
 
         def count(width: int) -> int:
             return self.count(config.updated({WIDTH: width}))

@@ -57,7 +57,7 @@ CASES = {
         "obs action logits",
     ),
     "anchored": (
-        {"core.position": "anchored", "inputs.counts": 4}
+        {"core.position": "anchored_lag", "inputs.counts": 4}
         | {"actor_critic": {"max_combinations": 6, "max_skip_weights": 999}},
         Sampled(Discrete(5), MultiDiscrete([2, 3])),
         "obs reward action logits",

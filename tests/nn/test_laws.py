@@ -24,7 +24,7 @@ CORES = {
     "trxl": GTrXL(D, 2, 2, M, gate="residual", norm_position="post"),
     "input, rotary": GTrXL(D, 1, 1, M, gate="input", position="rotary"),
     "output, alibi": GTrXL(D, 1, 2, M, gate="output", position="alibi", remat=True),
-    "residual, anchored": GTrXL(D, 1, 2, M, gate="residual", position="anchored"),
+    "residual, anchored": GTrXL(D, 1, 2, M, gate="residual", position="anchored_lag"),
     "highway, plain": GTrXL(D, 1, 2, M, gate="highway", position="none", implementation="plain"),
     "sigtanh, no memory": GTrXL(D, 1, 2, 0, gate="sigtanh"),
     "LSTM": LSTM(D, 2),

@@ -10,6 +10,7 @@ import pytest
 
 from gtrxl import GTrXL
 from gtrxl.nn import Gate, Position
+from gtrxl.nn.positions import AnchoredLag
 from gtrxl.testing import check_core
 from tests.helpers import Ragged, assert_close, randomized, untrained
 from tests.nn.running import draw
@@ -169,3 +170,11 @@ class Joins(nn.Module):
 def test_a_part_that_cannot_work_is_refused_by_name(settings, message):
     with pytest.raises(ValueError, match=message):
         draw(GTrXL(*SMALL, **settings), steps=3)
+
+
+def test_far_lags_share_one_learned_bias_so_the_weights_fit_any_memory():
+    position, lags = AnchoredLag(), np.arange(1000)
+    short = position.init(jax.random.key(0), lags[:4], 2, method="bias")["params"]
+    table = np.arange(short["by_lag"].size, dtype=np.float32)
+    bias = position.apply({"params": {"by_lag": table}}, lags, 2, method="bias")
+    assert_close(bias[1, np.array([0, 64, 255, 999])], 6.0 * (256 + np.array([0, 64, 255, 255])))

@@ -82,7 +82,7 @@ def attend(model, p, seen):
             if model.position == "relative":
                 w_r, u, v = (p["position"][name] for name in ("Wr", "u", "v"))
                 scores.append((q + u[h]) @ k + (q + v[h]) @ (phi(lag) @ w_r[:, own]))
-            elif model.position == "anchored":
+            elif model.position.startswith("anchored"):
                 i, w = len(seen) - 1, p["position"]["W"][:, own]
                 scores.append(q @ k + 7.5 * psi(i) @ w @ psi(i - lag))
             else:
@@ -90,8 +90,10 @@ def attend(model, p, seen):
         slope = [1 / 4, 1 / 16, 1 / 64, 1 / 256][h] if model.position == "alibi" else 0
         scores = model.attention_scale * np.array(scores) / np.sqrt(K)
         w = np.exp(scores - slope * np.arange(len(seen)))
-        if model.position == "anchored":
+        if model.position.startswith("anchored"):
             w /= np.arange(1, len(seen) + 1) ** [1.5, 1, 0.5, 0][h]
+        if model.position == "anchored_lag":
+            w *= np.exp(6 * p["position"]["by_lag"][256 * h :][: len(seen)])
         sink = np.exp(p["weighing"]["sink"][h]) if model.attention == "sink" else 0
         weights[h, : len(w)] = w = w / (w.sum() + sink)
         heads.append(w @ np.stack(seen[::-1]) @ p["Wv"][:, shared])
@@ -148,6 +150,7 @@ def check(model):
         (5, {"gate": "input", "position": "none", "remat": True}),
         (2, {"gate": "output", "position": "rotary", "attention_scale": 2.5, "num_kv_heads": 1}),
         (2, {"gate": "output", "position": "anchored", "attention_scale": 0.3}),
+        (4, {"gate": "output", "position": "anchored_lag"}),
         (4, {"gate": "residual", "num_kv_heads": 2, "attention": "sink", "qk_norm": True}),
         (4, {"gate": "highway", "position": "alibi", "attention_scale": 2.5}),
         (T, {"gate": "sigtanh", "attention_scale": 2.5, "implementation": "plain"}),
